@@ -1,0 +1,1 @@
+"""Model configs, engine options and sampling parameters, validated by pydantic."""

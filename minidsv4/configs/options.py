@@ -1,0 +1,36 @@
+"""How an engine is set up. Each field is a flag of `serve` and a keyword of `LLM`."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+ReplayMode = Literal["bounded", "exact", "off"]
+
+
+class EngineOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(description="a checkpoint folder or a Hugging Face id")
+    tokenizer: str | None = Field(None, description="a folder or id to take the tokenizer from instead")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA if there is one")
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        "auto", description="activations; auto: bfloat16 on a GPU, float32 on a CPU"
+    )
+    kv_cache_dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        "auto", description="auto: the model's own formats and roundings"
+    )
+    decoder_replay: ReplayMode = Field("bounded", description="which prompt rows the layers after the cut run")
+    speculative: Literal["auto", "dspark", "off"] = Field("auto", description="auto: DSpark if the checkpoint has it")
+    num_speculative_tokens: int | None = Field(
+        None, ge=1, description="verify this many proposals per request, in place of the adaptive row budget"
+    )
+    attention_backend: str = Field("auto", description="auto, torch, triton or flashinfer")
+    max_model_len: int | None = Field(None, ge=2, description="most tokens of one request, output included")
+    max_num_seqs: int | None = Field(None, ge=1, description="most requests running at once")
+    max_num_batched_tokens: int | None = Field(None, ge=1, description="most rows in one step")
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="share of the GPU's memory to use")
+    kv_cache_tokens: int | None = Field(None, ge=1, description="cache capacity; overrides the memory share")
+    block_size: int = Field(16, ge=1, description="tokens in a cache page")
+    load_format: Literal["auto", "dummy"] = Field("auto", description="dummy: random weights")
+    enforce_eager: bool = Field(False, description="capture no CUDA graphs")
+    enable_prefix_caching: bool = Field(True, description="reuse the cache of earlier prompts")

@@ -1,0 +1,69 @@
+"""Start-up: size the pool, warm the kernels up, capture the graphs and time them."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from minidsv4.configs.options import EngineOptions
+from minidsv4.engine.capacity import Load, choose_pages, spare_bytes
+from minidsv4.engine.graphs import CudaRecorder, sizes_up_to
+from minidsv4.engine.loading import Loaded
+from minidsv4.engine.runner import Runner
+from minidsv4.engine.sampler import Sampler
+from minidsv4.engine.state import DeviceState
+from minidsv4.kernels.sampling import choose
+from minidsv4.mem_cache.pools import PoolLayout
+from minidsv4.mem_cache.translator import KVIndexTranslator, Space
+from minidsv4.speculative.budget import RowBudget
+
+log = logging.getLogger(__name__)
+
+CPU_TIMED_SIZES = (1, 2, 4, 6, 16, 64)
+
+
+def build_runner(options: EngineOptions, loaded: Loaded, load: Load, device: torch.device) -> Runner:
+    model, drafter, gpu = loaded.model, loaded.drafter, device.type == "cuda"
+    draft_layers = len(drafter.layers) if drafter else 0
+    # Two steps in flight can run past the length limit, and a rehearsal needs positions for all its rows.
+    positions = max(load.length, load.rows) + 3 * (load.block + 1)
+    translator = KVIndexTranslator(options.block_size, load.requests, positions, device)
+    state = DeviceState(translator, model.history, loaded.config.vocab_size)
+    sampler = Sampler(model, state)
+
+    layout = PoolLayout(translator, dict.fromkeys(Space, 0), loaded.cache_dtype, options.kv_cache_dtype == "auto")
+    probe = Runner(model, drafter, model.create_pool(layout, draft_layers), state, sampler)
+    if gpu:
+        log.info("Warming up; the first start also compiles the kernels")
+        torch.cuda.empty_cache()
+        warm_up(probe, load)
+    pages = choose_pages(options, load, probe.pool, spare_bytes(options, device))
+    runner = Runner(model, drafter, model.create_pool(replace(layout, pages=pages), draft_layers), state, sampler)
+    if gpu and not options.enforce_eager:
+        runner.capture(CudaRecorder(), load.rows, load.requests, options.decoder_replay != "off")
+    return runner
+
+
+def warm_up(runner: Runner, load: Load) -> None:
+    """Kernels vary with the power of two above the row count alone, so nothing compiles after this."""
+    for size in sorted({min(1 << n, load.rows) for n in range(load.rows.bit_length() + 1)}, reverse=True):
+        runner.rehearse(size)
+        x, line, position = (part[: load.requests] for part in runner.whole(size, runner.longest))
+        choose(runner.model.logits(x), runner.sampler.temperature[line], runner.sampler.key[line], position)
+        if runner.drafter:
+            runner.draft(min(size, load.requests))
+
+
+def build_budget(options: EngineOptions, runner: Runner, load: Load) -> RowBudget | None:
+    if not runner.drafter:
+        return None
+    budget = RowBudget(load.block, options.num_speculative_tokens)
+    if not budget.fixed:
+
+        def sizes(largest: int) -> list[int]:
+            return [size for size in sizes_up_to(largest) if runner.wholes.sizes or size in CPU_TIMED_SIZES]
+
+        rows = sizes(min(load.rows, load.requests * (load.block + 1)))
+        budget.step_seconds = {size: runner.seconds(lambda n: runner.whole(n, n), size) for size in rows}
+        budget.draft_seconds = {size: runner.seconds(runner.draft, size) for size in sizes(load.requests)}
+    return budget

@@ -1,0 +1,57 @@
+"""The only device branches: which twin of an operation runs, and on which stream."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def runs_kernels(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+@functools.cache
+def kernel_of(twin: Callable[..., Any]) -> Any:
+    """Imported on first use, so that a CPU needs no Triton."""
+    return getattr(importlib.import_module(f"{twin.__module__}_triton"), twin.__name__)
+
+
+def fused(twin: Callable[Concatenate[Tensor, P], T]) -> Callable[Concatenate[Tensor, P], T]:
+    """On a GPU, run the function of the same name in the `_triton` module beside this one."""
+
+    @functools.wraps(twin)
+    def operation(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return (kernel_of(twin) if runs_kernels(x) else twin)(x, *args, **kwargs)
+
+    return operation
+
+
+@functools.cache
+def _lane(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def beside(lane: int, operation: Callable[..., T], x: Tensor, *args: Any) -> Callable[[], T]:
+    """Start `operation(x, *args)` next to whatever follows. Call the result to wait for it.
+
+    Only inside a graph: elsewhere the host's time for two more events is worth more than the overlap.
+    """
+    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        result = operation(x, *args)
+        return lambda: result
+    stream = _lane(lane)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        result = operation(x, *args)
+
+    def wait(_inputs_stay_allocated: Any = (x, args)) -> T:
+        torch.cuda.current_stream().wait_stream(stream)
+        return result
+
+    return wait

@@ -1,0 +1,27 @@
+"""The walk through a page table."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from minidsv4.kernels.dispatch import fused
+
+
+@dataclass(frozen=True)
+class PageMap:
+    """Where the items of each row's request lie: item i is in page `table[request, i // size]`."""
+
+    table: Tensor  # [requests, pages] int32
+    request: Tensor  # [rows]
+    size: int
+
+    def __getitem__(self, rows: slice | Tensor) -> "PageMap":
+        return PageMap(self.table, self.request[rows], self.size)
+
+
+@fused
+def lookup(items: Tensor, pages: PageMap) -> Tensor:
+    """The slots of `items` [rows, count]: -1 for a negative item, and for one that has no page."""
+    page = pages.table[pages.request[:, None], (items // pages.size).clamp(0, pages.table.shape[1] - 1)]
+    return torch.where((items >= 0) & (page > 0), page * pages.size + items % pages.size, -1).int()

@@ -1,0 +1,33 @@
+"""The one sampling rule: argmax of logits / temperature plus Gumbel noise keyed by (key, position, token)."""
+
+import torch
+from torch import Tensor
+
+from minidsv4.kernels.dispatch import fused
+
+WORD = 0xFFFFFFFF
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """A bijection of 32-bit words in which each input bit flips half the output."""
+    x = ((x ^ x >> 16) * 0x7FEB352D) & WORD
+    x = ((x ^ x >> 15) * 0x846CA68B) & WORD
+    return x ^ x >> 16
+
+
+def gumbel(key: Tensor, position: Tensor, vocabulary: int) -> Tensor:
+    low, high = key[:, None] & WORD, key[:, None] >> 32 & WORD
+    row = _scramble(low ^ _scramble(position[:, None].long() + 1))
+    token = torch.arange(vocabulary, device=key.device)
+    bits = _scramble((_scramble(token ^ row) + _scramble(high ^ row)) & WORD)
+    # The largest noise comes from the smallest uniforms, where float32 is finest.
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+    return -(-(-uniform).log1p()).log()
+
+
+@fused
+def choose(logits: Tensor, temperature: Tensor, key: Tensor, position: Tensor) -> Tensor:
+    """The token for each row's `position`. Temperature 0 is greedy."""
+    if bool(temperature.any()):
+        logits = logits + temperature[:, None] * gumbel(key, position, logits.shape[1])
+    return logits.argmax(1)

@@ -1,0 +1,61 @@
+"""Hyper-connections: a token's state is n streams X [rows, n, d], which sublayers read and write by mixing."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minidsv4.kernels.dispatch import fused
+from minidsv4.kernels.vectors import Norm, normalize, rms
+
+
+@dataclass(frozen=True)
+class Mixer:
+    fn: Tensor  # [2n + n², n·d]
+    base: Tensor
+    scale: Tensor
+    norm_eps: float
+    eps: float
+    sinkhorn_iters: int
+
+
+class Mixes(NamedTuple):
+    pre: Tensor  # [rows, n]
+    post: Tensor  # [rows, n]
+    comb: Tensor  # [rows, n, n]
+
+
+@fused
+def mixes(X: Tensor, mixer: Mixer) -> Mixes:
+    n, v, e = X.shape[1], X.flatten(1).float(), mixer.eps
+    m = (F.linear(v, mixer.fn) / rms(v, mixer.norm_eps)).split([n, n, n * n], 1)
+    pre, post, comb = (s * x + b for s, x, b in zip(mixer.scale, m, mixer.base.split([n, n, n * n]), strict=True))
+    comb = comb.view(-1, n, n).softmax(2) + e
+    for axis in [1] + [2, 1] * (mixer.sinkhorn_iters - 1):
+        comb /= comb.sum(axis, keepdim=True).add_(e)
+    return Mixes(pre.sigmoid() + e, 2 * post.sigmoid(), comb)
+
+
+@fused
+def collapse(X: Tensor, pre: Tensor, norm: Norm | None) -> Tensor:
+    """Σᵢ preᵢ Xᵢ, normalised."""
+    x = (pre[..., None] * X).sum(1)
+    return (normalize(x, norm) if norm else x).to(X.dtype)
+
+
+@fused
+def blend(X: Tensor, terms: tuple[Tensor, ...], mix: Mixes) -> Tensor:
+    """Xⱼ ← postⱼ y + Σᵢ combᵢⱼ Xᵢ, where y is the sum of one or two `terms`, each [rows, parts, d]."""
+    y = torch.cat(terms, 1).float().sum(1, keepdim=True)
+    return (mix.post[..., None] * y + mix.comb.mT @ X.float()).to(X.dtype)
+
+
+@fused
+def add_gated(X: Tensor, keys_and_value: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Add Engram's value to each stream, as far as the stream agrees with its key."""
+    x, (keys, value) = X.float(), keys_and_value.float().split([X.shape[1], 1], 1)
+    t = (x * weight * keys).sum(2, keepdim=True) / (rms(x, eps) * rms(keys, eps) * X.shape[2] ** 0.5)
+    root = t.abs().clamp(min=1e-6).sqrt()
+    return (x + torch.where(t < 0, -root, root).sigmoid() * value).to(X.dtype)

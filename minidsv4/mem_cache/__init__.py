@@ -1,0 +1,1 @@
+"""KV pools, page allocation, the prefix cache, and the translation from rows to slots."""

@@ -1,0 +1,1 @@
+"""One file for each architecture, their shared parts, and checkpoint loading."""
