@@ -1,0 +1,24 @@
+"""A minimal reference inference server for DeepSeek-V4-style models.
+
+The names here are the public interface, with the command line and the HTTP routes. Every submodule is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from minidsv4.configs.sampling import SamplingParams
+from minidsv4.engine.request import Logprobs
+from minidsv4.errors import RequestError, StartupError
+from minidsv4.text.transcript import Completion
+
+if TYPE_CHECKING:
+    from minidsv4.llm import LLM
+
+__all__ = ["LLM", "Completion", "Logprobs", "RequestError", "SamplingParams", "StartupError"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "LLM":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from minidsv4.llm import LLM  # only now, since the server's front end runs without torch
+
+    return LLM

@@ -1,5 +1,6 @@
 """A request inside the engine, and what comes out for it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -26,6 +27,7 @@ class Output:
     logprobs: list[Logprobs] = field(default_factory=list)  # one for each token, if asked for
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # the next ones from `prompt_logprobs_from` on
     finish_reason: FinishReason | None = None
+    error: str | None = None  # why the request could not go on
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,13 @@ class Limits:
                 f"the prompt's {len(prompt)} tokens and {wanted} to generate exceed "
                 f"the maximum context length of {self.max_model_len}"
             )
-        for name, ids in [("prompt", prompt), ("stop_token_ids", params.stop_token_ids)]:
-            for token in (min(ids), max(ids)) if ids else ():
-                if not 0 <= token < self.vocab_size:
-                    raise RequestError(f"{name}: token id {token} is outside the vocabulary of {self.vocab_size}")
+        self.check_ids("prompt", prompt)
+        self.check_ids("stop_token_ids", params.stop_token_ids)
+
+    def check_ids(self, name: str, ids: Collection[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(f"{name}: token id {token} is outside the vocabulary of {self.vocab_size}")
 
 
 @dataclass(eq=False)

@@ -1,0 +1,1 @@
+"""Between text and token ids: the tokenizer, prompt formats, and the text of a growing answer."""

@@ -1,0 +1,74 @@
+"""The `minidsv4` command. Each subcommand imports only what it needs."""
+
+import argparse
+import os
+import sys
+from typing import Literal, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from minidsv4.configs.options import EngineOptions
+from minidsv4.errors import RequestError, StartupError, one_line
+from minidsv4.server.options import ServerOptions, configure_logging
+
+Options = TypeVar("Options", bound=BaseModel)
+
+
+def add_flags(parser: argparse.ArgumentParser, options: type[BaseModel]) -> None:
+    """One flag for each field. Values stay strings, for pydantic to convert."""
+    for name, field in options.model_fields.items():
+        flag = "--" + name.replace("_", "-")
+        text = f"{field.description}" + ("" if field.default is None else f" (default: {field.default})")
+        if field.is_required():
+            parser.add_argument(name, metavar=name.upper(), help=field.description)
+        elif field.annotation is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else None
+            parser.add_argument(flag, choices=choices, help=text)
+
+
+def read_flags(args: argparse.Namespace, options: type[Options]) -> Options:
+    try:
+        return options(**{name: value for name in options.model_fields if (value := getattr(args, name)) is not None})
+    except ValidationError as error:
+        name, _, cause = one_line(error).partition(":")
+        raise StartupError(f"--{name.replace('_', '-')}:{cause}") from None
+
+
+def serve(args: argparse.Namespace) -> None:
+    if args.tensor_parallel_size != 1:
+        raise StartupError("--tensor-parallel-size must be 1: tensor parallelism is not implemented")
+    args.api_key = os.environ.get("MINIDSV4_API_KEY") if args.api_key is None else args.api_key
+    engine, server = read_flags(args, EngineOptions), read_flags(args, ServerOptions)
+    from minidsv4.server.lifecycle import run
+
+    sys.exit(run(engine, server))
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="minidsv4", description="An inference server for DeepSeek-V4-style models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    serving = commands.add_parser("serve", help="serve a model over HTTP")
+    add_flags(serving, ServerOptions)
+    add_flags(serving, EngineOptions)
+    serving.add_argument("--tensor-parallel-size", type=int, default=1, help="only 1 is implemented")
+    serving.set_defaults(run=serve)
+
+    bench = commands.add_parser("bench", help="time prefill and decode")
+    if argv[:1] == ["bench"]:  # it imports torch
+        from minidsv4.bench import command
+
+        command.add_arguments(bench)
+        bench.set_defaults(run=command.run)
+
+    args = parser.parse_args(argv)
+    configure_logging()
+    try:
+        args.run(args)
+    except (StartupError, RequestError) as error:
+        sys.exit(f"minidsv4: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

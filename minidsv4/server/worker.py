@@ -1,0 +1,96 @@
+"""The engine's process. Threads do its reading and writing, so that no step waits for the front end."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from minidsv4.engine.request import Output
+from minidsv4.errors import RequestError, StartupError
+from minidsv4.server.options import configure_logging
+from minidsv4.server.wire import HEADER, Abort, Report, Stats, pack
+
+if TYPE_CHECKING:
+    from minidsv4.engine.engine import Engine
+
+PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
+        self.inbox: SimpleQueue[Any] = SimpleQueue()
+        self.outbox: SimpleQueue[bytes] = SimpleQueue()
+        for job in (self._read, self._write):
+            threading.Thread(target=job, daemon=True).start()
+
+    def run(self) -> None:
+        from minidsv4.engine.engine import Engine  # takes seconds, so it comes after the signals are set
+
+        try:
+            engine = Engine(self.inbox.get())
+        except StartupError as error:
+            self.channel.sendall(pack(error))
+            return
+        gc.freeze()  # else each full collection walks all of torch, between two steps
+        self.outbox.put(pack((engine.limits, engine.config)))
+        while True:
+            outputs = self._obey(engine)
+            outputs += engine.step()
+            scheduler = engine.scheduler
+            load = len(scheduler.running), len(scheduler.waiting), engine.cache.pages_in_use, scheduler.preemptions
+            stats = Stats(*load, **vars(engine.counters))
+            self.outbox.put(pack(Report([tuple(vars(output).values()) for output in outputs], stats)))
+
+    def _obey(self, engine: "Engine") -> list[Output]:
+        commands = [self.inbox.get() for _ in range(self.inbox.qsize())]
+        if not commands and not engine.busy:
+            with contextlib.suppress(Empty):
+                commands.append(self.inbox.get(timeout=1))
+        refusals = []
+        for command in commands:
+            if isinstance(command, Abort):
+                for request_id in command.ids:
+                    engine.abort(request_id)
+                continue
+            first, prompts, params = command
+            try:
+                for index in range(len(prompts) * params.n):
+                    engine.add(first + index, prompts[index // params.n], params, index % params.n)
+            except RequestError as error:
+                refusals.append(Output(first, 0, error=str(error)))
+        return refusals
+
+    def _read(self) -> None:
+        try:
+            with self.channel.makefile("rb") as stream:
+                while header := stream.read(HEADER.size):
+                    self.inbox.put(pickle.loads(stream.read(*HEADER.unpack(header))))
+        finally:
+            os._exit(0)  # the front end is gone
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self.channel.sendall(self.outbox.get())
+
+
+def main() -> None:
+    # A terminal or a service manager signals both processes, and the front end still needs this one to finish.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # die with the front end even when hung
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    configure_logging()
+    Worker(socket.socket(fileno=int(sys.argv[1]))).run()
+
+
+if __name__ == "__main__":
+    main()
