@@ -18,6 +18,12 @@ from pydantic import (
 from minidsv4.errors import StartupError, one_line
 
 
+def _section(raw: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(section := raw.get(name) or {}, dict):
+        raise StartupError(f"{name} in config.json is not an object")
+    return section
+
+
 class ModelConfig(BaseModel):
     model_config = ConfigDict(extra="ignore", frozen=True)
 
@@ -54,12 +60,19 @@ class LlamaConfig(ModelConfig):
     @model_validator(mode="before")
     @classmethod
     def _fill_defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+        rope = _section(raw, "rope_parameters") | (scaling := _section(raw, "rope_scaling"))
+        rope["rope_type"] = scaling.get("rope_type") or rope.get("type") or rope.get("rope_type")
         heads, width = raw.get("num_attention_heads"), raw.get("hidden_size")
-        derived = {"num_key_value_heads": heads, "rope_type": rope.get("type", "default")}
+        derived = {"num_key_value_heads": heads}
         if isinstance(heads, int) and isinstance(width, int) and heads > 0:
             derived["head_dim"] = width // heads
         return derived | {key: value for key, value in (raw | rope).items() if value is not None}
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
+        return self
 
 
 class Yarn(BaseModel):
@@ -161,6 +174,24 @@ class DeepseekV41Config(ModelConfig):
             raise ValueError("engram_num_embeddings needs one size for each Engram layer")
         return self
 
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        """On a GPU these would index out of bounds without an error."""
+        ranges = {
+            "qk_rope_head_dim": (2, min(self.head_dim, self.index_head_dim)),
+            "num_experts_per_tok": (1, self.n_routed_experts),
+            "engram_pad_token_id": (0, self.vocab_size - 1),
+        }
+        if self.has_drafter:
+            ranges["dspark_num_experts_per_tok"] = 1, self.dspark_n_routed_experts
+            ranges["dspark_noise_token_id"] = 0, self.vocab_size - 1
+            if max(self.dspark_target_layer_ids, default=self.num_hidden_layers) >= self.num_hidden_layers:
+                raise ValueError("dspark_target_layer_ids must name layers of the model")
+        for name, (least, most) in ranges.items():
+            if not least <= getattr(self, name) <= most:
+                raise ValueError(f"{name} must be between {least} and {most}")
+        return self
+
 
 CONFIGS: dict[str, type[ModelConfig]] = {"deepseek_v41": DeepseekV41Config, "llama": LlamaConfig}
 
@@ -183,7 +214,7 @@ def load_config(folder: Path) -> ModelConfig:
     kind = str(raw.get("model_type"))
     if kind not in CONFIGS:
         raise StartupError(f"unknown architecture {kind!r} in {path}; supported: {', '.join(CONFIGS)}")
-    raw = raw | (raw.get("text_config") or {}) | {"model_type": kind}
+    raw = raw | _section(raw, "text_config") | {"model_type": kind}
     if generation.exists() and (eos := read_json(generation).get("eos_token_id")) is not None:
         raw["eos_token_id"] = eos
     try:

@@ -40,13 +40,20 @@ class Source(ABC):
         """Fail if a tensor was not taken, unless its name matches `ignored`."""
 
 
+def _shards(index: Path) -> set[str]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise StartupError(f"{index} has no weight_map from tensors to files")
+    return set(files.values())
+
+
 class Checkpoint(Source):
     """Shards are mapped, and each tensor goes straight to the device."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         super().__init__(device)
         index = folder / "model.safetensors.index.json"
-        files = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+        files = _shards(index) if index.exists() else {"model.safetensors"}
         self.unread: dict[str, tuple[Any, str]] = {}
         for path in (folder / file for file in sorted(files)):
             if not path.exists():
