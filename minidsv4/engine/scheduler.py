@@ -20,11 +20,14 @@ class Scheduler:
     def plan(self) -> Step | None:
         """A request that finds no page sits out. Only when all do is the youngest preempted."""
         while not (step := self._plan()) and self.running and not any(r.in_flight for r in self.running):
-            youngest = next(reversed(self.running))
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
+            self.preempt(next(reversed(self.running)))
         return step
+
+    def preempt(self, request: Request) -> None:
+        """It must have nothing in flight. It resumes as a prefill of all its tokens."""
+        self.remove(request)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
 
     def confirm(self, request: Request, length: int) -> None:
         request.length = length
