@@ -1,0 +1,157 @@
+"""Pages, the prefix cache and preemption."""
+
+import random
+
+import pytest
+import torch
+from helpers import (
+    EXPECTED,
+    IDS,
+    MODES,
+    B,
+    Job,
+    W,
+    assert_partitioned,
+    assert_plain,
+    engine_for,
+    engram_rows,
+    plain,
+    plain_engine,
+    random_tokens,
+    run,
+    watch,
+)
+
+from minidsv4.mem_cache.manager import CacheManager
+from minidsv4.mem_cache.translator import Space
+
+PAGE = 4  # of `engine_for`
+
+
+@pytest.mark.parametrize("mode", ["off", "bounded"])
+def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(mode):
+    # Without the prefix cache, a page that slides out is free at once, and so becomes NaN.
+    tight = dict(block_size=2, kv_cache_tokens=64, max_num_batched_tokens=13, enable_prefix_caching=False)
+    engine = engine_for(decoder_replay=mode, proposals=B, overlap=True, **tight)
+    assert_plain(engine, Job(IDS[:30], 16), Job(IDS[30:41], 16), Job(IDS[50:80], 8))
+
+
+@pytest.mark.parametrize(("mode", "page"), [("off", 2), ("off", 16), ("bounded", 16)])
+def test_a_hit_has_its_window_and_compressor_state(mode, page):
+    engine = engine_for(decoder_replay=mode, block_size=page, kv_cache_tokens=4096, max_num_batched_tokens=160)
+    first, other = random_tokens(140, 1), random_tokens(40, 2)
+    cached = [assert_plain(engine, Job(prompt, 2))[0].cached_tokens for prompt in (first, other, first)]
+    assert cached == [0, 0, (139 if mode == "off" else 140 - W) // page * page]
+    forks = [1, 2, 3, 4, 5, 15, 16, 17, 127, 128, 129]
+    results = assert_plain(engine, *(Job(first[:k] + random_tokens(W, 100 + k), 2) for k in forks))
+    assert [result.cached_tokens for result in results] == [k // page * page for k in forks]
+
+
+def test_a_hit_falls_back_to_a_boundary_that_still_has_its_window():
+    engine = engine_for(decoder_replay="off")
+    run(engine, Job(IDS[:41], 1))
+    window = engine.cache.spaces[Space.WINDOW]
+    window.evictable.move_to_end(list(window.page_of.values())[8], last=False)  # that of positions 32 to 35
+    for page in [window.allocate() for _ in range(len(window.free) + 1)]:
+        window.release(page)
+    assert assert_plain(engine, Job(IDS[:41]))[0].cached_tokens == 32
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_page_is_not_published_before_it_is_written(overlap):
+    def cached(*jobs):
+        engine = engine_for(decoder_replay="off", proposals=3, overlap=overlap)
+        return assert_plain(engine, *jobs)[1].cached_tokens
+
+    assert cached(Job(IDS[:11]), Job(IDS[:11])) == 0
+    assert cached(Job(IDS[:11], aborts=1), Job(IDS[:11])) == 0
+    for steps in (1, 2):  # of 24 rows; with overlap, the last is still in flight at the abort
+        assert cached(Job(IDS[:60], aborts=steps), Job(IDS[:60], arrives=steps)) == 24 * (steps - overlap)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_free_cached_and_held_pages_partition_each_space(seed):
+    """Drives the manager alone, and notes for each page the prefix that was last written into it."""
+    rng, pool = random.Random(seed), engine_for(kv_cache_tokens=64).runner.pool
+    cache, live, written, hits = CacheManager(pool, 4, prefix_caching=True), {}, {}, 0
+    for _ in range(3000):
+        if rng.random() < 0.3 or not live:
+            tokens, keys = [t for _ in range(rng.randint(1, 8)) for t in [rng.random() < 0.2] * PAGE] + [0], []
+            if lease := cache.admit(tokens, keys, len(tokens) - 1, spare=0):
+                live[lease], hits = (tokens, keys, lease.hit), hits + bool(lease.hit)
+        else:
+            lease = rng.choice(list(live))
+            tokens, keys, length = live[lease]
+            tokens += [0] * max(0, (end := length + rng.randint(1, 9)) - len(tokens))
+            if rng.random() < 0.8 and cache.reserve(lease, end):
+                for space, pages in lease.pages.items():
+                    for index in range(length // PAGE, -(-end // PAGE)):
+                        written[space, pages[index]] = tokens[: min(end, (index + 1) * PAGE)]
+                cache.confirm(lease, tokens, keys, end)
+                live[lease] = tokens, keys, end
+            else:
+                cache.release(lease)
+                del live[lease]
+        assert_partitioned(cache, live, pool.layout.pages)
+        for lease, (tokens, _, length) in live.items():
+            for space, first in [(Space.FULL, 0), (Space.WINDOW, max(0, length - W))]:
+                for index in range(first // PAGE, -(-length // PAGE)):
+                    assert written[space, lease.pages[space][index]] == tokens[: min(length, (index + 1) * PAGE)]
+    assert hits > 100
+
+
+@pytest.mark.parametrize("proposals", [0, 3])
+@pytest.mark.parametrize(("mode", "repeat", "second_turn"), [("off", 40, 48), ("bounded", 32, 48), ("exact", 20, 36)])
+def test_speculation_does_not_lower_the_hit_rate(mode, repeat, second_turn, proposals):
+    engine, job = engine_for(decoder_replay=mode, proposals=proposals, overlap=True), Job(IDS[:42], 8)
+    jobs = job, job, Job(job.prompt + plain(job, mode=mode).tokens + IDS[:9], 2)
+    assert [assert_plain(engine, job)[0].cached_tokens for job in jobs] == [0, repeat, second_turn]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_engram_history_survives_chunks_and_hits(mode):
+    for chunk in (1, 3) if mode == "bounded" else (24,):
+        engine = engine_for(decoder_replay=mode, max_num_batched_tokens=chunk)
+        for length, hit in [(13, 0), (37, 12)]:
+            with engram_rows(engine) as rows:
+                assert run(engine, Job(IDS[:length], 1))[0].cached_tokens == hit
+            assert torch.equal(
+                torch.stack([rows[0, 0, p] for p in range(hit, length)]), EXPECTED["engram_rows"][hit:length]
+            )
+
+
+def test_engram_history_survives_rejection_and_preemption():
+    engine = engine_for(proposals=3)
+
+    def preempt(step):
+        if step == 3:
+            engine.scheduler.preempt(engine.requests[0])
+
+    with engram_rows(engine) as rows:
+        (result,) = assert_plain(engine, Job(IDS[:13], 12), after_step=preempt)
+    assert engine.scheduler.preemptions == 1 and engine.counters.accepted_tokens < 3 * engine.counters.drafts
+    with engram_rows(one_pass := plain_engine()) as expected:
+        run(one_pass, Job(IDS[:13] + result.tokens[:-1], 1))
+    assert all(torch.equal(rows[0, 0, p], expected[0, 0, p]) for p in range(24))
+
+
+@pytest.mark.parametrize(("overlap", "proposals", "caching"), [(False, 0, False), (True, B, False), (True, 0, True)])
+def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(overlap, proposals, caching):
+    smallest = dict(kv_cache_tokens=48, max_model_len=48, enable_prefix_caching=caching)
+    engine, prefilled = engine_for(overlap=overlap, proposals=proposals, **smallest), []
+    jobs = [Job(IDS[k : k + 5], 16) for k in range(4)] + [Job(IDS[50:94], 4, arrives=1), Job(IDS[:30], 18)]
+    with watch(
+        engine.scheduler, "plan", lambda step: prefilled.extend(s.rows for s in step.prefills) if step else None
+    ):
+        assert_plain(engine, *jobs)
+    assert 0 < engine.scheduler.preemptions <= len(jobs)
+    assert sum(prefilled) <= sum(len(job.prompt) + job.params.max_tokens for job in jobs)
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_long_prefill_does_not_starve_on_its_own_window_pages(caching):
+    options = dict(kv_cache_tokens=240, max_num_seqs=2, max_num_batched_tokens=16, enable_prefix_caching=caching)
+    engine = engine_for(overlap=True, **options)
+    assert engine.runner.pool.layout.pages[Space.WINDOW] * PAGE < 100
+    assert_plain(engine, Job(IDS[:5], 16), Job(random_tokens(200, 3), 2))
+    assert engine.scheduler.preemptions == 0

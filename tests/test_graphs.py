@@ -1,0 +1,109 @@
+"""Capture and padding, with the real pools."""
+
+import pytest
+import torch
+from helpers import (
+    CHECKPOINT,
+    IDS,
+    MODES,
+    NAN,
+    PADDED,
+    SMOOTH,
+    TARGETS,
+    TRITON,
+    B,
+    Job,
+    assert_plain,
+    capture,
+    eagerly,
+    engine_for,
+    fill,
+    on,
+    pool_bytes,
+    run,
+    tiny_llama,
+    watch,
+)
+
+# Steps of many sizes: with no replay rows, with a few, with only such, and with decodes alone.
+JOBS = [
+    Job(IDS[:61], 12),
+    Job(IDS[70:75], 14, temperature=0.8, seed=1, arrives=1),
+    Job(IDS[:45], 6, arrives=5),
+    Job(IDS[80:99], 5, prompt_logprobs_from=15, arrives=6),
+]
+
+
+def engine_with(pool, target, **options):
+    if pool == "grouped-query":
+        return engine_for(tiny_llama(), target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options)
+    cache = "auto" if pool == "deepseek-rounded" else "bfloat16"
+    return engine_for(SMOOTH, target, proposals=3, dtype="bfloat16", kv_cache_dtype=cache, **options)
+
+
+def snapshot(engine):
+    return [
+        (space, buffer.to("cpu", copy=True)) for space in engine.cache.spaces for buffer in pool_bytes(engine, space)
+    ]
+
+
+def assert_only_changed(engine, before, rows):
+    """`rows` has a (lease's pages, position) for each row that may have been written."""
+    size = engine.options.block_size
+    for (space, old), (_, new) in zip(before, snapshot(engine), strict=True):
+        changed = {(page, entry) for page, entry in (old != new).any(2).nonzero().tolist() if page}
+        assert changed <= {(pages[space].get(p // size), p % size * old.shape[1] // size) for pages, p in rows}
+
+
+@on([target for target in TARGETS if target.graphs])
+@pytest.mark.parametrize("pool", ["deepseek-rounded", "deepseek-plain", "grouped-query"])
+def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, pool):
+    def serve(junk):
+        engine, before, rows = engine_with(pool, target, overlap=False), [], []
+        for space in engine.cache.spaces:
+            fill(engine, space, slice(None), junk)
+
+        def note(step):
+            before[:], rows[:] = snapshot(engine), []
+            for span in step.spans:
+                pages = {space: dict(held) for space, held in engine.scheduler.running[span.request].pages.items()}
+                count = max(span.most, B) if step.proposals and span in step.decodes else span.rows
+                rows.extend((pages, span.request.length + k) for k in range(count))
+
+        def check(step):
+            assert_only_changed(engine, before, rows)
+            if step == 7 and junk == NAN:  # amid live requests, whose pages the tables name
+                assert len(engine.scheduler.running) > 1
+                live = snapshot(engine)
+                capture(engine)
+                assert_only_changed(engine, live, [])
+
+        with watch(engine.scheduler, "plan", note):
+            return run(engine, *JOBS, after_step=check, junk=junk)
+
+    assert serve(NAN) == serve(0)
+
+
+@on([PADDED, TRITON])
+@pytest.mark.parametrize("mode", MODES)
+def test_graphs_with_dspark_give_the_plain_cpu_run(target, mode):
+    engine = engine_for(CHECKPOINT, target, proposals=3, decoder_replay=mode, overlap=True)
+    assert_plain(engine, *JOBS)
+    assert engine.counters.accepted_tokens > 0
+    assert (engine.counters.rows_skipped_by_replay > 0) == (mode != "off")
+
+
+@on([TRITON])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_graph_equals_the_eager_step_of_the_same_padded_shape(target, mode, dtype):
+    def serve():
+        model, cache = (CHECKPOINT, dtype) if dtype == "float32" else (SMOOTH, "auto")
+        engine = engine_for(model, target, proposals=3, decoder_replay=mode, dtype=dtype, kv_cache_dtype=cache)
+        return run(engine, *JOBS), [buffer[1:] for _, buffer in snapshot(engine)]
+
+    results, pool = serve()
+    with eagerly():
+        eager_results, eager_pool = serve()
+    assert results == eager_results
+    assert all(map(torch.equal, pool, eager_pool))
