@@ -20,6 +20,7 @@ from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.engine import Engine
 from minidsv4.engine.graphs import CudaRecorder
+from minidsv4.engine.transfer import upload
 from minidsv4.mem_cache.pages import PageAllocator
 from minidsv4.model.deepseek_v41 import Layer
 
@@ -100,6 +101,7 @@ def on(targets):
 DEFAULTS = dict(
     dtype="float32",
     kv_cache_dtype="float32",
+    decoder_replay="bounded",
     block_size=4,
     kv_cache_tokens=1024,
     max_num_seqs=4,
@@ -158,7 +160,7 @@ def engine_for(model=QUICK, target=CPU, *, proposals=0, overlap=None, **options)
     engine.step()
     for space in engine.cache.spaces:
         engine.cache.spaces[space] = PageAllocator(engine.runner.pool.layout.pages[space])
-        fill(engine, space, slice(None), NAN)
+        fill(engine, space, NAN)
     engine.overlap = target.device == "cuda" if overlap is None else overlap
     engine.counters, engine.scheduler.preemptions = type(engine.counters)(), 0
     return engine
@@ -171,9 +173,11 @@ def pool_bytes(engine, space):
     return [part.view(torch.uint8).unflatten(0, (pool.layout.pages[space] + 1, -1)) for part in parts]
 
 
-def fill(engine, space, pages, byte):
+def fill(engine, space, byte, pages=None):
+    """Set `pages`, or else all pages, without waiting for the device: steps must still overlap."""
+    index = upload(pages or range(engine.runner.pool.layout.pages[space] + 1), torch.device(engine.options.device))
     for buffer in pool_bytes(engine, space):
-        buffer[pages] = byte
+        buffer.index_fill_(0, index, byte)
 
 
 def assert_partitioned(cache, leases, sizes):
@@ -224,7 +228,7 @@ def run(engine, *jobs, after_step=lambda step: None, junk=NAN):
             break
         assert step < 1000, "the engine makes no progress"
         for space, pages in cache.spaces.items():
-            fill(engine, space, torch.tensor([0, *pages.free], device=engine.options.device), junk)
+            fill(engine, space, junk, [0, *pages.free])
         for output in engine.step():
             result = results[output.request_id]
             assert result.finish_reason is None

@@ -61,7 +61,7 @@ def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, po
     def serve(junk):
         engine, before, rows = engine_with(pool, target, overlap=False), [], []
         for space in engine.cache.spaces:
-            fill(engine, space, slice(None), junk)
+            fill(engine, space, junk)
 
         def note(step):
             before[:], rows[:] = snapshot(engine), []

@@ -74,10 +74,11 @@ def test_yarn_is_not_applied_to_window_only_layers():
         candidate_source_layer_id=20,
         dspark_target_layer_ids=[37, 38, 39],
         qk_rope_head_dim=64,
+        index_head_dim=64,
         rope_theta=10000,
         compress_rope_theta=160000,
         rope_scaling=dict(factor=16, beta_fast=32, beta_slow=1, original_max_position_embeddings=65536),
-    )  # V4.1-Flash's layers and rotation, at the test model's widths
+    )  # V4.1-Flash's layers and rotation, in a narrow model
     runner = engine_for(flash, proposals=1, load_format="dummy").runner
     low, high = (32 * math.log(65536 / (2 * math.pi * turns), 160000) for turns in (32, 1))
     assert (math.floor(low), math.ceil(high)) == (15, 25)
