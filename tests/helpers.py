@@ -104,7 +104,7 @@ DEFAULTS = dict(
     decoder_replay="bounded",
     block_size=4,
     kv_cache_tokens=1024,
-    max_num_seqs=4,
+    max_num_seqs=6,
     max_num_batched_tokens=24,
 )
 

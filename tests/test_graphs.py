@@ -29,6 +29,7 @@ from helpers import (
 JOBS = [
     Job(IDS[:61], 12),
     Job(IDS[70:75], 14, temperature=0.8, seed=1, arrives=1),
+    *(Job(IDS[k : k + 2], 8, arrives=3) for k in (10, 20, 30)),
     Job(IDS[:45], 6, arrives=5),
     Job(IDS[80:99], 5, prompt_logprobs_from=15, arrives=6),
 ]
@@ -59,12 +60,13 @@ def assert_only_changed(engine, before, rows):
 @pytest.mark.parametrize("pool", ["deepseek-rounded", "deepseek-plain", "grouped-query"])
 def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, pool):
     def serve(junk):
-        engine, before, rows = engine_with(pool, target, overlap=False), [], []
+        engine, before, rows, shapes = engine_with(pool, target, overlap=False), [], [], set()
         for space in engine.cache.spaces:
             fill(engine, space, junk)
 
         def note(step):
             before[:], rows[:] = snapshot(engine), []
+            shapes.add((len(step.decodes), len(step.prefills)))
             for span in step.spans:
                 pages = {space: dict(held) for space, held in engine.scheduler.running[span.request].pages.items()}
                 count = max(span.most, B) if step.proposals and span in step.decodes else span.rows
@@ -79,7 +81,9 @@ def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, po
                 assert_only_changed(engine, live, [])
 
         with watch(engine.scheduler, "plan", note):
-            return run(engine, *JOBS, after_step=check, junk=junk)
+            results = run(engine, *JOBS, after_step=check, junk=junk)
+        assert (5, 1) in shapes  # five drafts are padded to six, and the sixth span is a prefill's
+        return results
 
     assert serve(NAN) == serve(0)
 

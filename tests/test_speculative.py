@@ -78,6 +78,7 @@ def test_accepted_runs_stop_at_the_end_of_a_full_pool(overlap):
     with scripted(engine, text := continued(IDS[:10]), lambda *_: B):
         (result,) = run(engine, Job(IDS[:10], None))
     assert (result.tokens, result.runs, result.finish_reason) == (text[10:], [1, B + 1, B + 1, 1], "length")
+    assert engine.scheduler.preemptions == 0
 
 
 @pytest.mark.parametrize("cached", [0, 8])
@@ -97,7 +98,10 @@ def test_the_drafter_has_its_context_after_a_hit_and_after_a_preemption(mode):
         with drafts(engine) as seen, scripted(engine, [0] * 60, lambda *_: None):
             return run(engine, Job(IDS[:43], 8), after_step=after_step)[0].cached_tokens, seen
 
-    (_, cold), (hit_length, hit) = drafted(), drafted()
+    _, cold = drafted()
+    engine = engine_for(decoder_replay=mode, proposals=3)
+    run(engine, Job(IDS[:70], 1))  # under replay, its pages hold no context for the shorter prompt
+    hit_length, hit = drafted()
     _, resumed = drafted(lambda step: step == 2 and engine.scheduler.preempt(engine.requests[0]))
     assert hit_length > 0 and engine.scheduler.preemptions == 1
     assert hit.keys() == cold.keys() and max(resumed) == max(cold) and len(resumed) == len(cold) - 1
