@@ -26,11 +26,12 @@ from helpers import (
 )
 
 # Steps of many sizes: with no replay rows, with a few, with only such, and with decodes alone.
+# No selection of the conformance checkpoint comes within 2e-4 of a tie in them.
 JOBS = [
-    Job(IDS[:61], 12),
-    Job(IDS[70:75], 14, temperature=0.8, seed=1, arrives=1),
+    Job(IDS[:63], 12),
+    Job(IDS[70:75], 14, temperature=0.8, seed=2, arrives=1),
     *(Job(IDS[k : k + 2], 8, arrives=3) for k in (10, 20, 30)),
-    Job(IDS[:45], 6, arrives=5),
+    Job(IDS[:43], 6, arrives=5),
     Job(IDS[80:99], 5, prompt_logprobs_from=15, arrives=6),
 ]
 
