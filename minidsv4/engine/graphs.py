@@ -1,6 +1,7 @@
 """CUDA graphs: a stage of the step is recorded once for each of a few sizes, and padded up to the next."""
 
 import bisect
+import gc
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -28,9 +29,13 @@ class CudaRecorder:
         with torch.cuda.stream(self.stream):
             function()  # whatever compiles or allocates on first use cannot do so under capture
             self.stream.synchronize()
-            graph.capture_begin(self.memory)
-            result = function()
-            graph.capture_end()
+            gc.disable()  # collecting another engine's graph would spoil the capture
+            graph.capture_begin(self.memory, capture_error_mode="thread_local")
+            try:
+                result = function()
+            finally:
+                gc.enable()
+                graph.capture_end()
 
         def replay() -> T:
             graph.replay()

@@ -1,7 +1,8 @@
 """Runs a step's rows through the drafter and the model: in graphs if the step is small, else eagerly."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -100,6 +101,18 @@ class Runner:
         for size, stage in tqdm(jobs, desc="Capturing graphs", delay=1):
             self.rehearse(size)
             stage.record(size, recorder)
+
+    @contextlib.contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        """For measurements that look into a step from Python."""
+        stages: list[Graphs[Any]] = [self.drafts, self.wholes, self.fronts, self.backs]
+        for stage in stages:
+            stage.sizes = []
+        try:
+            yield
+        finally:
+            for stage in stages:
+                stage.sizes = sorted(stage.replays)
 
     def seconds(self, stage: Callable[[int], object], size: int) -> float:
         self.rehearse(size)

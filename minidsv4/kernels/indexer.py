@@ -15,7 +15,7 @@ from minidsv4.kernels.paging import PageMap, lookup
 from minidsv4.kernels.vectors import read
 
 TILE = 1 << 24  # elements of the largest temporary of `score`
-WORKSPACE = 1 << 26  # scores held at once, however long the context
+WORKSPACE = 5 << 24  # scores held at once, however long the context
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,19 @@ class Candidates:
 
 @fused
 def score(
-    weights: Tensor, queries: Packed, keys: Packed, pages: PageMap, count: Tensor, among: Candidates | None, out: Tensor
+    weights: Tensor,
+    queries: Packed,
+    keys: Packed,
+    pages: PageMap,
+    count: Tensor,
+    among: Candidates | None,
+    out: Tensor,
+    runs: bool,
 ) -> None:
-    """out[row, j] = Σₕ weightsₕ relu(queriesₕ · key j), for the row's entries or its candidates."""
+    """out[row, j] = Σₕ weightsₕ relu(queriesₕ · key j), for the row's entries or its candidates.
+
+    `runs` is a hint that neighbouring rows mostly belong to one request.
+    """
     places = torch.arange(int(count.max()), device=out.device).expand(len(out), -1)
     entries = among.entries(places) if among else places
     requests, owner = pages.request.unique(return_inverse=True)
@@ -90,7 +100,7 @@ def select(
     """
     rows, count = len(weights), among.count if among else visible
     width = -(-max(1, min(longest, among.blocks.shape[1] * among.size) if among else longest) // 128) * 128
-    step = max(1, WORKSPACE // width)
+    step = max(1, WORKSPACE // width // 16) * 16  # so that every slice is aligned alike
     scores = weights.new_empty(min(rows, step), width)
     entries = weights.new_empty(rows, most, dtype=torch.int32)
     formed = None
@@ -101,7 +111,7 @@ def select(
         formed = Candidates(entries.new_empty(rows, kept), size, visible - (blocks - kept).clamp(min=0) * size)
     for part in (slice(start, start + step) for start in range(0, rows, step)):
         limits, out = among[part] if among else None, scores[: len(entries[part])]
-        score(weights[part], queries[part], keys, pages[part], count[part], limits, out)
+        score(weights[part], queries[part], keys, pages[part], count[part], limits, out, rows > 512)
         best(out, count[part], limits, entries[part])
         if formed:
             best(block_scores(out, count[part], formed.size), blocks[part], None, formed.blocks[part])

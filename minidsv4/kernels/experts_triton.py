@@ -1,0 +1,56 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minidsv4.kernels.experts import Routes
+from minidsv4.kernels.formats import Packed
+from minidsv4.kernels.launch_triton import begin, launch
+from minidsv4.kernels.matmul_triton import matmul
+
+
+@triton.jit
+def _choose(
+    logits, bias, factor, chosen, weights, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, NORMALIZED: tl.constexpr
+):
+    row, expert = begin(), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    x = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0)
+    e = tl.exp(-tl.abs(x))
+    # softplus, by a series where 1 + e would lose digits
+    score = tl.sqrt(tl.maximum(x, 0) + tl.where(e < 0.02, e * (1 - e * (0.5 - e * (1 / 3 - e * 0.25))), tl.log(1 + e)))
+    merit = score + tl.load(bias + expert, expert < EXPERTS, 0)
+    # A row of NaN must still name distinct experts.
+    merit = tl.where(expert < EXPERTS, tl.where(merit > -1e30, merit, -1e30), -float("inf"))
+    rank = tl.full(expert.shape, PER_ROW, tl.int32)
+    for i in tl.static_range(PER_ROW):
+        wins = expert == tl.argmax(merit, 0)
+        rank, merit = tl.where(wins, i, rank), tl.where(wins, -float("inf"), merit)
+    if NORMALIZED:
+        score /= tl.sum(tl.where(rank < PER_ROW, score, 0)) + 1e-20
+    tl.store(chosen + row * PER_ROW + rank, expert, rank < PER_ROW)
+    tl.store(weights + row * PER_ROW + rank, score * factor, rank < PER_ROW)
+
+
+@triton.jit(do_not_specialize=["rows", "total"])
+def _gather(chosen, rows, total, count, pairs):
+    expert, found = begin(), 0
+    for start in range(0, total, 1024):
+        pair = start + tl.arange(0, 1024)
+        mine = tl.load(chosen + pair, pair < total, -1) == expert
+        tl.store(pairs + expert * rows + found + tl.cumsum(mine.to(tl.int32)) - 1, pair, mine)
+        found += tl.sum(mine.to(tl.int32))
+    tl.store(count + expert, found)
+
+
+def route(logits: Tensor, bias: Tensor, per_row: int, normalized: bool, factor: float) -> Routes:
+    rows, experts = logits.shape
+    chosen = logits.new_empty(rows, per_row, dtype=torch.int32)
+    routes = Routes(logits.new_empty(rows, per_row), chosen.new_empty(experts), chosen.new_empty(experts, rows))
+    launch(_choose, (rows,), logits, bias, factor, chosen, routes.weight, experts, per_row, normalized, num_warps=1)
+    launch(_gather, (experts,), chosen, rows, rows * per_row, routes.count, routes.pairs)
+    return routes
+
+
+def experts(x: Tensor, routes: Routes, gate_up: Packed, down: Packed, limit: float) -> Tensor:
+    hidden = matmul(x[:, None], gate_up, limit, routes)
+    return matmul(hidden[:, None], down, None, routes, routes.weight).unflatten(0, routes.weight.shape)

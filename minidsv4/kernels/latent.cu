@@ -1,0 +1,159 @@
+// Attention of one row's 64 heads over FP8 window entries and FP4 compressed entries of 512 channels.
+//
+// The third warpgroup gathers and unpacks tiles of 64 entries. The first scores them and keeps the running softmax.
+// The first two each sum up half of the channels. Block y takes every gridDim.y-th tile; block 0 also takes the sink.
+
+constexpr int PANEL = 64 * 128;  // bytes of 64 rows with 64 channels
+constexpr float LOG2E = 1.44269504f, NOTHING = -1e30f;
+constexpr float GAIN = 256;  // entries are unpacked this much too small, so that every scale fits a bfloat16
+enum Barrier { FILLED = 1, EMPTIED = 3, WEIGHED = 5 };
+
+struct Memory {
+  u8 queries[8 * PANEL], entries[2][8 * PANEL], weights[2][PANEL];
+  float2 decay_and_mass[2][64];
+  float penalty[2][64];
+};
+
+// Two entries for each lane, of which it takes every fourth piece of 16 bytes.
+template <bool FP4>
+DEVICE void unpack_tile(Memory& m, int turn, const u8* data, const u8* scales, const int (&slot)[2], int key, int lane) {
+  constexpr int PIECES = FP4 ? 4 : 8, GROWTH = 16 / PIECES;
+  u8* tile = m.entries[turn % 2] + lane * GROWTH / 8 * PANEL;
+  uint4 bytes[2][PIECES] = {};
+  u32 scale[2][PIECES] = {};
+  UNROLL for (int k = 0; k < 2; k++)
+    UNROLL for (int i = 0; i < PIECES; i++)
+      if (const i64 piece = (i64)slot[k] * 4 * PIECES + lane; slot[k] >= 0) {
+        bytes[k][i] = __ldcg((const uint4*)data + piece + 4 * i);
+        scale[k][i] = FP4 ? ((const u16*)scales + piece)[4 * i] : (scales + (piece >> 1))[2 * i];
+      }
+  if (turn >= 2) meet(EMPTIED + turn % 2, 384);
+  UNROLL for (int k = 0; k < 2; k++) {
+    m.penalty[turn % 2][key + 8 * k] = slot[k] >= 0 ? 0 : 2 * NOTHING;
+    UNROLL for (int i = 0; i < PIECES; i++) {
+      const u32 words[] = {bytes[k][i].x, bytes[k][i].y, bytes[k][i].z, bytes[k][i].w};
+      u32 pairs[16], factors[2];
+      if (FP4) {
+        unpack_e4m3(permute(scale[k][i], 0, 0x1100), pair_of_exponent(127 + 120), factors);
+        UNROLL for (int w = 0; w < 4; w++)
+          unpack_e2m1(words[w], pair_product(factors[w / 2], pair_of_exponent(127 + 118)), pairs + 4 * w);
+      } else {
+        UNROLL for (int w = 0; w < 4; w++) unpack_e4m3(words[w], pair_of_exponent(scale[k][i] + 112), pairs + 2 * w);
+      }
+      UNROLL for (int j = 0; j < GROWTH; j++)
+        *(uint4*)(tile + tile_offset(key, (lane * GROWTH + j) % 8) + (i * GROWTH / 2 * PANEL + k * 8 * 128)) =
+            make_uint4(pairs[4 * j], pairs[4 * j + 1], pairs[4 * j + 2], pairs[4 * j + 3]);
+    }
+  }
+  publish_to_tensor_cores();
+  arrive(FILLED + turn % 2, 256);
+}
+
+DEVICE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+extern "C" __global__ void __launch_bounds__(384, 1) latent(
+    const u8* queries, int heads, const float* sinks, u8* out, float* log_mass,
+    const u8* window_data, const u8* window_scales, const int* window_slots, int window,
+    const u8* data, const u8* scales, const int* slots, int selected) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Memory& m = *(Memory*)memory;
+  const int thread = threadIdx.x, group = __shfl_sync(~0u, thread / 128, 0), warp = thread / 32 % 4, lane = thread % 32;
+  const i64 first_head = blockIdx.x * 64ll, row = blockIdx.x / (heads / 64);
+  const int part = blockIdx.y, parts = gridDim.y, window_tiles = (window + 63) / 64;
+  const int turns = (window_tiles + (selected + 63) / 64 - part + parts - 1) / parts;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  if (group == 2) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
+    const int key = warp * 16 + lane % 8;
+    auto slot_of = [&](int tile, int k) {
+      const int recent = tile * 64 + key + 8 * k, chosen = recent - window_tiles * 64;
+      if (chosen < 0) return recent < window ? __ldcg(window_slots + row * window + recent) : -1;
+      return chosen < selected ? __ldcg(slots + row * selected + chosen) : -1;
+    };
+    int next[] = {slot_of(part, 0), slot_of(part, 1)};
+    for (int turn = 0, tile = part; turn < turns; turn++, tile += parts) {
+      const int slot[] = {next[0], next[1]};
+      next[0] = slot_of(tile + parts, 0), next[1] = slot_of(tile + parts, 1);
+      if (tile < window_tiles) unpack_tile<false>(m, turn, window_data, window_scales, slot, key, lane / 8);
+      else unpack_tile<true>(m, turn, data, scales, slot, key, lane / 8);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
+    for (int i = thread; i < 64 * 64; i += 256)
+      copy16(m.queries + i % 64 / 8 * PANEL + tile_offset(i / 64, i % 8), queries + first_head * 1024 + i * 16);
+    commit_copies();
+    // Of a product's sums, a lane has two channels in every eight, for the heads `head` and `head + 8`.
+    const int head = warp * 16 + lane / 4, t = lane % 4;
+    float total[128] = {}, best[2], mass[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+      best[h] = part ? NOTHING : fmaxf(sinks[first_head % heads + head + 8 * h] * LOG2E, NOTHING);
+      mass[h] = best[h] > NOTHING ? 1 : 1e-30f;
+    }
+    wait_for_copies<0>();
+    publish_to_tensor_cores();
+    meet(WEIGHED, 256);
+
+    for (int turn = 0; turn < turns; turn++) {
+      const int b = turn % 2;
+      if (group == 0) {
+        float score[32] = {};
+        const i64 left = tile_descriptor(m.queries), right = tile_descriptor(m.entries[b]);
+        meet(FILLED + b, 256);
+        pin(score), open_products();
+        UNROLL for (int panel = 0; panel < 8; panel++)
+          UNROLL for (int step = 0; step < 4; step++)
+            asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS32 "}, %32, %33, 1, 1, 1, 0, 0;"
+                         : SUMS32(score, 0)
+                         : "l"(left + panel * PANEL / 16 + 2 * step), "l"(right + panel * PANEL / 16 + 2 * step));
+        commit_products(), wait_for_products<0>(), pin(score);
+        UNROLL for (int i = 0; i < 32; i++)
+          score[i] = score[i] * (GAIN * LOG2E * 0.04419417382f) + m.penalty[b][i / 4 * 8 + 2 * t + i % 2];  // 1 / √512
+        UNROLL for (int h = 0; h < 2; h++) {
+          float top = best[h], sum = 0;
+          UNROLL for (int i = 0; i < 8; i++) top = fmaxf(top, fmaxf(score[4 * i + 2 * h], score[4 * i + 2 * h + 1]));
+          UNROLL for (int other = 1; other < 4; other *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, other));
+          UNROLL for (int i = 0; i < 8; i++) {
+            const float first = exp2_fast(score[4 * i + 2 * h] - top), second = exp2_fast(score[4 * i + 2 * h + 1] - top);
+            *(u32*)(m.weights[b] + tile_offset(head + 8 * h, i) + 4 * t) = pair_of(first, second);
+            sum += first + second;
+          }
+          UNROLL for (int other = 1; other < 4; other *= 2) sum += __shfl_xor_sync(~0u, sum, other);
+          const float decay = exp2_fast(best[h] - top);
+          best[h] = top, mass[h] = mass[h] * decay + sum;
+          m.decay_and_mass[b][head + 8 * h] = make_float2(decay, mass[h]);
+        }
+        publish_to_tensor_cores();
+      }
+      meet(WEIGHED, 256);
+      const float decay[] = {m.decay_and_mass[b][head].x, m.decay_and_mass[b][head + 8].x};
+      UNROLL for (int i = 0; i < 128; i++) total[i] *= decay[i / 2 % 2];
+      const i64 left = tile_descriptor(m.weights[b]), right = tile_descriptor(m.entries[b] + group * 4 * PANEL, PANEL);
+      pin(total), open_products();
+      UNROLL for (int step = 0; step < 4; step++)
+        asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" OPERANDS128 "}, %128, %129, 1, 1, 1, 0, 1;"
+                     : SUMS128(total) : "l"(left + 2 * step), "l"(right + 128 * step));
+      commit_products(), wait_for_products<0>(), pin(total);
+      if (turn + 2 < turns) arrive(EMPTIED + b, 384);
+    }
+
+    // Through the queries' memory, so that whole lines go out.
+    u8* staged = m.queries + group * 4 * PANEL;
+    UNROLL for (int h = 0; h < 2; h++) {
+      const float factor = GAIN / m.decay_and_mass[(turns - 1) % 2][head + 8 * h].y;
+      UNROLL for (int i = 0; i < 32; i++)
+        *(u32*)(staged + i / 8 * PANEL + tile_offset(head + 8 * h, i % 8) + 4 * t) =
+            pair_of(total[4 * i + 2 * h] * factor, total[4 * i + 2 * h + 1] * factor);
+      if (log_mass && group == 0 && t == 0)
+        log_mass[(first_head + head + 8 * h) * parts + part] = (best[h] + __log2f(mass[h])) / LOG2E;
+    }
+    __syncwarp();
+    UNROLL for (int i = warp * 16; i < warp * 16 + 16; i++)
+      *(uint4*)(out + ((first_head + i) * parts + part) * 1024 + group * 512 + lane * 16) =
+          *(const uint4*)(staged + lane / 8 * PANEL + tile_offset(i, lane % 8));
+  }
+}

@@ -1,0 +1,149 @@
+"""Products with FP8 and FP4 weights, of all rows or of each expert's. Chooses among three kernels.
+
+- Few rows wait for the weights to arrive: the CUDA kernel, where it runs.
+- Many bfloat16 rows wait for arithmetic: they are rounded to FP8 too, whose products run twice as fast.
+- Otherwise weights are unpacked to the rows' type, tile by tile.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minidsv4.kernels import matmul_cuda
+from minidsv4.kernels.experts import Routes
+from minidsv4.kernels.formats import E4M3, FP8_ROWS, Packed
+from minidsv4.kernels.formats_triton import exponent_above, from_e2m1, load_vectors, power_of_two
+from minidsv4.kernels.launch_triton import begin, cdiv, dot, launch, padded
+
+FP8_FROM_ROWS = 128  # above this many, in a dense product
+FP8_FROM_ROWS_PER_EXPERT = 128  # above this many it pays to expand the experts to FP8 first
+
+
+@triton.jit
+def gated(y, limit):
+    gate, up = y.reshape(y.shape[0], y.shape[1] // 2, 2).split()
+    gate = tl.minimum(gate, limit)
+    return gate * tl.sigmoid(gate) * tl.minimum(tl.maximum(up, -limit), limit)
+
+
+@triton.jit
+def _round_rows(x, stride, data, scale, WIDTH: tl.constexpr, SPAN: tl.constexpr):
+    row, channel = begin(), tl.arange(0, SPAN)
+    values = tl.load(x + row * stride + channel, channel < WIDTH, 0).to(tl.float32)
+    exponent = exponent_above(tl.maximum(tl.max(tl.abs(values)), 1e-30) / 448)
+    tl.store(scale + row, power_of_two(exponent))
+    tl.store(data + row * WIDTH + channel, (values * power_of_two(254 - exponent)).to(tl.float8e4nv), channel < WIDTH)
+
+
+def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 values, and a power-of-two scale for each vector."""
+    flat, width = x.flatten(0, -2), x.shape[-1]
+    data, scale = x.new_empty(x.shape, dtype=E4M3), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+    launch(_round_rows, (len(flat),), flat, flat.stride(0), data, scale, width, padded(width))
+    return data, scale
+
+
+@triton.jit
+def _expand(data, scale, out, out_scale, BLOCKS: tl.constexpr, SPAN: tl.constexpr):
+    row, block = begin(), tl.arange(0, SPAN)[:, None]
+    both = tl.load(data + (row * BLOCKS + block) * 16 + tl.arange(0, 16)[None, :], block < BLOCKS, 0)
+    exponent = tl.load(scale + row * BLOCKS + block, block < BLOCKS, 0).to(tl.int32)
+    common = tl.maximum(tl.max(exponent) - 6, 1)  # the largest value becomes 6 · 2⁶ ≤ 448
+    factor = power_of_two(tl.maximum(exponent - common + 127, 0))
+    values = tl.interleave(from_e2m1(both) * factor, from_e2m1(both >> 4) * factor)
+    tl.store(out + (row * BLOCKS + block) * 32 + tl.arange(0, 32)[None, :], values.to(tl.float8e4nv), block < BLOCKS)
+    tl.store(out_scale + row, power_of_two(common))
+
+
+def expand(weight: Packed) -> Packed:
+    """FP4 as FP8 with a scale for each row: exact unless a row's scales are more than 2^14 apart."""
+    *rows, blocks = weight.scale.shape
+    data, scale = weight.data.new_empty(*rows, 32 * blocks), weight.data.new_empty(*rows, 1, dtype=torch.float32)
+    arguments = weight.data, weight.scale, data.view(E4M3), scale
+    launch(_expand, (scale.numel(),), *arguments, blocks, padded(blocks), num_warps=2)
+    return Packed(data, scale, FP8_ROWS)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    x, x_scale, stride, rows, data, scale, out, limit, count, pairs, factors, share, results, width,
+    GROUPS: tl.constexpr, EXPERTS: tl.constexpr, PAIRS: tl.constexpr,
+    FORMAT: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+):  # fmt: skip
+    """One tile of M rows and N outputs. A group has `share` weight rows, which give `results` channels.
+
+    PAIRS is how many of the experts' pairs have the same row of x.
+    """
+    program = begin().to(tl.int32)
+    columns = GROUPS * tl.cdiv(share, N)
+    # Eight tiles of rows go through the weights together, so that both stay in the L2 cache.
+    tile, column = program // (8 * columns) * 8 + program % 8, program // 8 % columns
+    group, first = column // tl.cdiv(share, N), column % tl.cdiv(share, N) * N
+    if count is None:
+        expert, start, end = tl.zeros((), tl.int64), tile * M, rows
+    else:
+        index = tl.arange(0, triton.next_power_of_2(EXPERTS))
+        tiles = tl.cdiv(tl.load(count + index, index < EXPERTS, 0), M)
+        before = tl.cumsum(tiles) <= tile
+        expert = tl.minimum(tl.sum(before.to(tl.int64)), EXPERTS)
+        start, end = (tile - tl.sum(tl.where(before, tiles, 0))) * M, tl.load(count + expert, expert < EXPERTS, 0)
+    if start >= end:
+        return
+    item = start + tl.arange(0, M)
+    target = tl.minimum(item, end - 1).to(tl.int64)
+    if count is not None:
+        target = tl.load(pairs + expert * rows + target).to(tl.int64)
+    source = target // PAIRS
+    weight_row = (expert * GROUPS + group) * share + tl.minimum(first + tl.arange(0, N), share - 1)
+    y, k = tl.zeros((M, N), tl.float32), tl.arange(0, K)
+    inputs, weights = x + source[:, None] * stride + group * width + k[None, :], data + weight_row[None, :] * width
+    for step in range(0, width, K):
+        if x_scale is None:
+            a = tl.load(inputs + step, step + k[None, :] < width, 0)
+            y = dot(a, load_vectors(data, scale, weight_row, weight_row >= 0, width, step, K, FORMAT).to(a.dtype).T, y)
+        else:
+            y = dot(tl.load(inputs + step), tl.load(weights + step + k[:, None]), y)
+    if x_scale is not None:
+        y *= tl.load(x_scale + source * GROUPS + group)[:, None]
+    if FORMAT.scales == "row":
+        y *= tl.load(scale + weight_row)[None, :]
+    if limit is not None:
+        y = gated(y, limit)
+    if factors is not None:
+        y *= tl.load(factors + target)[:, None]
+    FOLD: tl.constexpr = N // y.shape[1]
+    output = column % tl.cdiv(share, N) * (N // FOLD) + tl.arange(0, N // FOLD)[None, :]
+    place = out + (target[:, None] * GROUPS + group) * results + output
+    tl.store(place, y, (item[:, None] < end) & (output < results))
+
+
+def matmul(
+    x: Tensor, weight: Packed, limit: float | None, routes: Routes | None = None, factors: Tensor | None = None
+) -> Tensor:
+    """x [rows, groups, inputs] through the weight, SwiGLU if `limit` is given, and a factor for each result row.
+
+    With `routes` there is a result row for each pair, and x has a row for each pair or for each routed row.
+    """
+    (rows, groups, inputs), outputs = x.shape, weight.data.shape[-2]
+    experts, results = (len(routes.count), routes.weight.numel()) if routes else (1, rows)
+    out = x.new_empty(results, outputs if limit is None else outputs // 2)
+    # Depends on the power of two above the row count alone, so that warm-up meets every variant.
+    typical = padded(len(routes.weight)) * routes.weight.shape[1] / experts if routes else padded(rows)
+    many = typical > (FP8_FROM_ROWS_PER_EXPERT if routes else FP8_FROM_ROWS)
+    fp8 = many and x.dtype == torch.bfloat16 and inputs % 128 == 0
+    if not fp8 and matmul_cuda.runs(x, weight):
+        matmul_cuda.matmul(x, weight, limit, routes, factors, out, typical)
+        return out
+    x_scale, tile, options = None, (16 if typical <= 32 else 64, 32, 64), {}
+    if fp8:
+        (x, x_scale), weight = round_rows(x), expand(weight) if routes else weight
+        tile, options = (128, 256, 128), {"num_warps": 8, "num_stages": 4}
+    tiles = min(results, experts - 1 + cdiv(results, tile[0]))
+    launch(
+        _matmul, (cdiv(tiles, 8) * 8 * groups * cdiv(outputs // groups, tile[1]),),
+        x, x_scale, x.stride(0), len(routes.weight) if routes else rows, weight.data.view(E4M3) if fp8 else weight.data,
+        weight.scale, out, limit, routes and routes.count, routes and routes.pairs, factors,
+        outputs // groups, out.shape[1] // groups, inputs, groups, experts, results // rows, weight.format, *tile, **options,
+    )  # fmt: skip
+    return out

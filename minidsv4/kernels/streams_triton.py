@@ -1,0 +1,127 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minidsv4.kernels.launch_triton import PROGRAMS, begin, cdiv, dot, launch, padded
+from minidsv4.kernels.streams import Mixer, Mixes
+from minidsv4.kernels.vectors import Norm
+from minidsv4.kernels.vectors_triton import normalized
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _project(X, fn, partial, rows, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr):
+    """One part of the channels' share of fn·v, and behind that of Σv²."""
+    row, output = begin() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, SPAN)[None, :]
+    total, squares = tl.zeros((ROWS, SPAN), tl.float32), tl.zeros((ROWS, 128), tl.float32)
+    for start in range(tl.program_id(1) * 128, WIDTH, tl.num_programs(1) * 128):
+        channel = start + tl.arange(0, 128)
+        v = tl.load(X + row * WIDTH + channel[None, :], (row < rows) & (channel[None, :] < WIDTH), 0)
+        w = tl.load(fn + output * WIDTH + channel[:, None], (output < OUTPUTS) & (channel[:, None] < WIDTH), 0)
+        total = dot(v, w.to(v.dtype), total)
+        if v.dtype != tl.float32:  # the next eight bits of the weights
+            total = dot(v, (w - w.to(v.dtype).to(tl.float32)).to(v.dtype), total)
+        squares += v.to(tl.float32) * v.to(tl.float32)
+    total = tl.where(output == OUTPUTS, tl.sum(squares, 1, keep_dims=True), total)
+    tl.store(partial + (row * tl.num_programs(1) + tl.program_id(1)) * SPAN + output, total, row < rows)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _mix(
+    partial, parts, base, scale, pre, post, comb, norm_eps, eps, iterations,
+    N: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    row, stream, output = begin(), tl.arange(0, N), tl.arange(0, SPAN)
+    sums = tl.zeros((16, SPAN), tl.float32)
+    for start in range(0, parts, 16):
+        part = start + tl.arange(0, 16)[:, None]
+        sums += tl.load(partial + (row * parts + part) * SPAN + output[None, :], part < parts, 0)
+    m = tl.sum(sums, 0)
+    m *= tl.rsqrt(tl.sum(tl.where(output == N * (2 + N), m, 0)) / WIDTH + norm_eps)
+    m = m * tl.load(scale + tl.minimum(output // N, 2)) + tl.load(base + output, output < N * (2 + N), 0)
+    tl.store(pre + row * N + output, tl.sigmoid(m) + eps, output < N)
+    tl.store(post + row * N + output - N, 2 * tl.sigmoid(m), output // N == 1)
+    C = tl.gather(m, 2 * N + tl.arange(0, N * N), 0).reshape(N, N)
+    C = tl.exp(C - tl.max(C, 1, keep_dims=True))
+    C = C / tl.sum(C, 1, keep_dims=True) + eps
+    C /= tl.sum(C, 0, keep_dims=True) + eps
+    for _ in range(iterations - 1):
+        C /= tl.sum(C, 1, keep_dims=True) + eps
+        C /= tl.sum(C, 0, keep_dims=True) + eps
+    tl.store(comb + (row * N + stream[:, None]) * N + stream[None, :], C)
+
+
+def mixes(X: Tensor, mixer: Mixer) -> Mixes:
+    (rows, n, _), (outputs, width) = X.shape, mixer.fn.shape
+    span, tile = padded(outputs + 1), 64 if rows > 256 else 16
+    parts = max(1, min(cdiv(width, 512), 2 * PROGRAMS // cdiv(rows, tile)))
+    partial = mixer.fn.new_empty(rows, parts, span)
+    launch(_project, (cdiv(rows, tile), parts), X, mixer.fn, partial, rows, width, outputs, span, tile)
+    mix = Mixes(partial.new_empty(rows, n), partial.new_empty(rows, n), partial.new_empty(rows, n, n))
+    settings = mixer.norm_eps, mixer.eps, mixer.sinkhorn_iters
+    launch(_mix, (rows,), partial, parts, mixer.base, mixer.scale, *mix, *settings, n, width, span, num_warps=1)
+    return mix
+
+
+@triton.jit
+def _collapse(X, pre, weight, eps, out, N: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr):
+    row, channel = begin(), tl.arange(0, SPAN)
+    x = tl.zeros((SPAN,), tl.float32)
+    for i in tl.static_range(N):
+        x += tl.load(pre + row * N + i) * tl.load(X + (row * N + i) * WIDTH + channel, channel < WIDTH, 0)
+    if weight is not None:
+        x = normalized(x, weight, eps, WIDTH)
+    tl.store(out + row * WIDTH + channel, x, channel < WIDTH)
+
+
+def collapse(X: Tensor, pre: Tensor, norm: Norm | None) -> Tensor:
+    (rows, n, d), (weight, eps) = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0)
+    out = X.new_empty(rows, d)
+    launch(_collapse, (rows,), X, pre, weight, eps, out, n, d, padded(d), num_warps=16)
+    return out
+
+
+@triton.jit
+def _blend(
+    X, first, second, post, comb, out,
+    N: tl.constexpr, WIDTH: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    row, channel = begin(), tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
+    stream, real = tl.arange(0, N)[:, None], channel < WIDTH
+    y = tl.zeros((1, SPAN), tl.float32)
+    for part in tl.static_range(FIRST):
+        y += tl.load(first + (row * FIRST + part) * WIDTH + channel, real)
+    for part in tl.static_range(SECOND):
+        y += tl.load(second + (row * SECOND + part) * WIDTH + channel, real)
+    total = tl.load(post + row * N + stream) * y
+    for i in tl.static_range(N):
+        total += tl.load(comb + (row * N + i) * N + stream) * tl.load(X + (row * N + i) * WIDTH + channel, real)
+    tl.store(out + (row * N + stream) * WIDTH + channel, total, real)
+
+
+def blend(X: Tensor, terms: tuple[Tensor, ...], mix: Mixes) -> Tensor:
+    (rows, n, d), out = X.shape, torch.empty_like(X)
+    parts = terms[0].shape[1], terms[1].shape[1] if len(terms) > 1 else 0
+    launch(
+        _blend, (rows, cdiv(d, 512)), X, terms[0], terms[-1], mix.post, mix.comb, out, n, d, *parts, 512, num_warps=2
+    )
+    return out
+
+
+@triton.jit
+def _add_gated(X, keys, weight, eps, out, N: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr):
+    row, stream, channel = begin(), tl.program_id(1), tl.arange(0, SPAN)
+    real, place = channel < WIDTH, (row * N + stream) * WIDTH + channel
+    x = tl.load(X + place, real, 0).to(tl.float32)
+    key = tl.load(keys + (row * (N + 1) + stream) * WIDTH + channel, real, 0).to(tl.float32)
+    value = tl.load(keys + (row * (N + 1) + N) * WIDTH + channel, real, 0)
+    t = tl.sum(x * tl.load(weight + stream * WIDTH + channel, real, 0) * key) * WIDTH**-0.5
+    t *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.rsqrt(tl.sum(key * key) / WIDTH + eps)
+    root = tl.sqrt(tl.maximum(tl.abs(t), 1e-6))
+    tl.store(out + place, x + tl.sigmoid(tl.where(t < 0, -root, root)) * value, real)
+
+
+def add_gated(X: Tensor, keys_and_value: Tensor, weight: Tensor, eps: float) -> Tensor:
+    (rows, n, d), out = X.shape, torch.empty_like(X)
+    launch(_add_gated, (rows, n), X, keys_and_value, weight, eps, out, n, d, padded(d), num_warps=8)
+    return out
