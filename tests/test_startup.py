@@ -148,6 +148,7 @@ def test_image_tensors_and_the_other_markov_names_load():
     [
         (dict(kv_cache_tokens=63, max_model_len=64), "holds 48 tokens in pages of 16, too few for one request of 64"),
         (dict(kv_cache_tokens=15), "raise --kv-cache-tokens"),
+        (dict(kv_cache_tokens=10**12), "lower --kv-cache-tokens"),
         (dict(max_model_len=4097), "exceeds the model's 4096 positions"),
         (dict(block_size=3), "no multiple of the compression ratio 2"),
         (dict(speculative="off", num_speculative_tokens=2), "--speculative is off"),
@@ -157,8 +158,7 @@ def test_image_tensors_and_the_other_markov_names_load():
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else "",
 )
-def test_options_that_cannot_be_served_are_refused(options, words, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_options_that_cannot_be_served_are_refused(options, words):
     assert words in refusal(**options)
 
 

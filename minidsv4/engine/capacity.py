@@ -1,5 +1,6 @@
 """How large the KV pool is."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -59,5 +60,9 @@ def choose_pages(options: EngineOptions, load: Load, probe: BaseSWAKVPool, budge
             f"the KV pool holds {full * size} tokens in pages of {size}, too few for one request of {needed}: "
             f"raise {flag}" + (", or lower --max-model-len" if options.max_model_len else "")
         )
-    window += int(affordable * full_bytes * share / max(window_bytes, 1))
-    return {Space.FULL: full, Space.WINDOW: min(window, full)}
+    window = min(window + int(affordable * full_bytes * share / max(window_bytes, 1)), full)
+    total = full * full_bytes + window * window_bytes
+    # A GPU's allocator says so itself. A CPU's may hand out memory that is not there.
+    if probe.translator.tables.is_cpu and total > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise StartupError(f"a KV pool of {total / 2**30:.0f} GiB does not fit in memory: lower --kv-cache-tokens")
+    return {Space.FULL: full, Space.WINDOW: window}
