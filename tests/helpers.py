@@ -131,9 +131,8 @@ def eagerly():
 
 
 def capture(engine):
-    o = engine.options
-    recorder = SwitchableRecorder(o.device)
-    engine.runner.capture(recorder, o.max_num_batched_tokens, o.max_num_seqs, o.decoder_replay != "off")
+    o, rows = engine.options, engine.options.max_num_batched_tokens
+    engine.runner.capture(SwitchableRecorder(o.device), rows, min(o.max_num_seqs, rows), o.decoder_replay != "off")
 
 
 @functools.lru_cache(maxsize=32)
