@@ -39,11 +39,17 @@ def read_flags(args: argparse.Namespace, options: type[Options]) -> Options:
 def serve(args: argparse.Namespace) -> None:
     if args.tensor_parallel_size != 1:
         raise StartupError("--tensor-parallel-size must be 1: tensor parallelism is not implemented")
-    args.api_key = os.environ.get("MINIDSV4_API_KEY") if args.api_key is None else args.api_key
     engine, server = read_flags(args, EngineOptions), read_flags(args, ServerOptions)
     from minidsv4.server.lifecycle import run
 
     sys.exit(run(engine, server))
+
+
+def chat(args: argparse.Namespace) -> None:
+    from minidsv4 import terminal
+
+    fields = {name: getattr(args, name) for name in ("temperature", "max_tokens", "reasoning_effort")}
+    terminal.chat(args.url, args.api_key, args.system_prompt, fields)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -55,7 +61,16 @@ def main(argv: list[str] | None = None) -> None:
     add_flags(serving, ServerOptions)
     add_flags(serving, EngineOptions)
     serving.add_argument("--tensor-parallel-size", type=int, default=1, help="only 1 is implemented")
-    serving.set_defaults(run=serve)
+    serving.set_defaults(run=serve, api_key=os.environ.get("MINIDSV4_API_KEY"))
+
+    chatting = commands.add_parser("chat", help="chat with a running server")
+    chatting.add_argument("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
+    chatting.add_argument("--api-key", help="also read from MINIDSV4_API_KEY")
+    chatting.add_argument("--system-prompt")
+    chatting.add_argument("--temperature", type=float)
+    chatting.add_argument("--max-tokens", type=int, help="of each answer")
+    chatting.add_argument("--reasoning-effort", help="none, low, high or max")
+    chatting.set_defaults(run=chat, api_key=os.environ.get("MINIDSV4_API_KEY"))
 
     bench = commands.add_parser("bench", help="time prefill and decode")
     if argv[:1] == ["bench"]:  # it imports torch

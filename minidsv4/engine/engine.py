@@ -11,6 +11,7 @@ import torch
 from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.capacity import choose_load
+from minidsv4.engine.grammar import Grammars, advance
 from minidsv4.engine.loading import choose_device, load
 from minidsv4.engine.request import Limits, Logprobs, Output, Request
 from minidsv4.engine.scheduler import Scheduler
@@ -53,6 +54,7 @@ class Engine:
         self.cache = CacheManager(pool, most.requests, options.enable_prefix_caching)
         self.budget = build_budget(options, self.runner, most)
         self.scheduler = Scheduler(self.cache, most.rows, options.decoder_replay != "off", self.budget)
+        self.grammars = Grammars(options.tokenizer or options.model, self.config)
         self.overlap = device.type == "cuda"  # a CPU has nothing to do meanwhile
         self.requests: dict[int, Request] = {}
         self.launched: tuple[Step, Download] | None = None
@@ -78,6 +80,7 @@ class Engine:
         scored = min(params.prompt_logprobs_from or len(prompt), len(prompt))
         start = self.runner.model.replay_start(self.options.decoder_replay, scored)
         request = Request(request_id, list(prompt), params, len(prompt), limit, stops, key, start, scored)
+        request.matcher = None if params.grammar is None else self.grammars.matcher(params.grammar)
         self.requests[request_id] = request
         self.scheduler.waiting.append(request)
 
@@ -114,6 +117,8 @@ class Engine:
                 if not output.finish_reason:
                     output.tokens.append(results["tokens"][index])
                     output.finish_reason = request.append(output.tokens[-1])
+            if request.matcher and (error := advance(request.matcher, output.tokens)):
+                output.finish_reason, output.error = "stop", error
             if top is not None:
                 output.logprobs = _logprobs(results, "sampled", range(first, first + len(output.tokens)), top)
             request.in_flight -= span.most

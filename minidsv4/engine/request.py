@@ -2,10 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 FinishReason = Literal["stop", "length"]
 
@@ -46,6 +49,7 @@ class Limits:
             )
         self.check_ids("prompt", prompt)
         self.check_ids("stop_token_ids", params.stop_token_ids)
+        self.check_ids("logit_bias", params.logit_bias)
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         for token in (min(ids), max(ids)) if ids else ():
@@ -66,6 +70,7 @@ class Request:
     next_scored: int  # the first prompt token whose logprob is wanted and not yet planned; else prompt_length
     page_keys: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # found at the first admission
+    matcher: "LLMatcher | None" = None  # its grammar, after the output so far
 
     # While it runs:
     prefill_end: int = 0  # len(tokens) at admission

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minidsv4.engine.grammar import constrain, row_masks
+from minidsv4.engine.penalties import Penalties
 from minidsv4.engine.state import DeviceState
 from minidsv4.engine.step import Step
 from minidsv4.engine.transfer import upload
@@ -36,6 +38,7 @@ class Sampler:
         self.settings = torch.zeros(len(state.length), 4, device=state.device)
         self.temperature = self.settings[:, 0]
         self.key = torch.zeros_like(state.length)
+        self.penalties = Penalties(state)
 
     def load(self, step: Step) -> None:
         for span in step.prefills:
@@ -44,11 +47,15 @@ class Sampler:
                 settings = p.temperature, p.top_k if p.top_k > 0 else np.inf, p.top_p, p.min_p
                 self.settings[span.line] = upload(settings, self.state.device, np.float32)
                 self.key[span.line].fill_(span.request.key)
+                self.penalties.load(span.line, span.request)
 
     def __call__(self, step: Step, final: Final | None) -> dict[str, Tensor]:
         """Sample, verify and score. `kept` has each span's range in `tokens`, and in the `sampled` logprobs."""
         params = [span.request.params for span in step.spans]
         filters = any(p.temperature and (p.top_k > 0 or p.top_p < 1 or p.min_p) for p in params)
+        penalised = self.penalties.used and any(p.penalised for p in params)
+        biased = self.penalties.used and any(p.logit_bias for p in params)
+        masks = row_masks(step, self.state) if any(span.request.matcher for span in step.spans) else {}
         top = min(max(p.logprobs or 0 for p in params), len(self.model.head))
         sampled, scored = step.wanted_rows()
         parts: defaultdict[str, list[Tensor]] = defaultdict(list)
@@ -61,9 +68,12 @@ class Sampler:
 
         for x, line, position in final.take(scored) if final and scored else ():
             score("prompt", self.model.logits(x), self.state.tokens[line, position + 1])
-        for x, line, position in final.take(sampled) if final and sampled else ():
+        for part, (x, line, position) in enumerate(final.take(sampled) if final and sampled else ()):
             logits = self.model.logits(x)
-            allowed = keep_likeliest(logits, *self.settings[line].split(1, 1)) if filters else logits
+            allowed = self.penalties.penalise(logits, line, position, step.longest) if penalised else logits
+            allowed = self.penalties.bias(allowed, line) if biased else allowed
+            allowed = constrain(allowed, masks, part * ROWS_AT_ONCE) if masks else allowed
+            allowed = keep_likeliest(allowed, *self.settings[line].split(1, 1)) if filters else allowed
             parts["tokens"].append(choose(allowed, self.temperature[line], self.key[line], position + 1))
             if any(p.logprobs is not None for p in params):
                 score("sampled", logits, parts["tokens"][-1])

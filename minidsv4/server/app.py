@@ -8,7 +8,6 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
 from pydantic.json_schema import models_json_schema
 from pydantic_core import from_json
 from starlette.datastructures import Headers
@@ -16,8 +15,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from minidsv4.errors import RequestError, one_line
+from minidsv4.errors import RequestError, validated
 from minidsv4.server import bodies
+from minidsv4.server.chat import Chat, Messages, Responses
 from minidsv4.server.client import EngineClient
 from minidsv4.server.completions import Completions
 from minidsv4.server.exchange import Exchange, Reply, Served, describe, dump
@@ -43,15 +43,18 @@ def detokenize(served: Served, body: bodies.DetokenizeBody) -> bytes:
 Handler = Callable[[Served, Any], Exchange | bytes]
 POSTS: dict[str, tuple[type[bodies.Body], Handler]] = {
     "/v1/completions": (bodies.CompletionBody, Completions),
+    "/v1/chat/completions": (bodies.ChatBody, Chat),
+    "/v1/responses": (bodies.ResponsesBody, Responses),
+    "/v1/messages": (bodies.MessagesBody, Messages),
     "/tokenize": (bodies.TokenizeBody, tokenize),
     "/detokenize": (bodies.DetokenizeBody, detokenize),
 }
 
 
 def create_app(served: Served, client: EngineClient, metrics: Metrics) -> FastAPI:
-    refusals = dict.fromkeys((RequestError, HTTPException, ClientDisconnect), refuse)
-    app = FastAPI(title="minidsv4", docs_url=None, redoc_url=None, exception_handlers=dict(refusals.items()))
-    started = int(time.time())
+    app, started = FastAPI(title="minidsv4", docs_url=None, redoc_url=None), int(time.time())
+    for error in (RequestError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(error, refuse)
     if client.options.api_key:
         app.add_middleware(require_key, key=client.options.api_key.encode())
 
@@ -108,11 +111,10 @@ async def read_body(request: Request) -> bytearray:
 
 def parse(data: bytearray, kind: type[bodies.Body], name: str) -> bodies.Body:
     try:  # this parser refuses NaN, lone surrogates and deep nesting
-        body = kind.model_validate(from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False))
-    except ValidationError as error:
-        raise RequestError(one_line(error)) from None
+        content = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
+    body = validated(kind, content)
     if body.model and body.model != name:
         raise HTTPException(404, f"the model {body.model[:200]!r} is not served here; {name!r} is")
     return body

@@ -8,9 +8,12 @@ from typing import Any
 from minidsv4.engine.request import Logprobs
 from minidsv4.errors import RequestError
 from minidsv4.server.bodies import CompletionBody
-from minidsv4.server.exchange import DONE, MAX_CHOICES, Exchange, Served, event
+from minidsv4.server.exchange import DONE, Exchange, Served, event
+from minidsv4.text.grammars import json_rule
 from minidsv4.text.tokenizer import listed
 from minidsv4.text.transcript import Transcript
+
+MAX_CHOICES = 2048  # prompts times n
 
 
 class Completions(Exchange):
@@ -22,13 +25,14 @@ class Completions(Exchange):
         if body.prompt_logprobs_from and not scores_prompt:
             raise RequestError("prompt_logprobs_from needs echo and logprobs")
         params = body.params(
-            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+            max_tokens=body.most_tokens(),
+            grammar=None if (schema := body.answer_schema()) is None else f"start: {json_rule(schema)}",
             logprobs=body.logprobs,
             prompt_logprobs_from=body.prompt_logprobs_from or 1 if scores_prompt else None,
         )
         prompts = [tokenizer.tokens_of(p, served.limits.max_model_len, body.add_special_tokens) for p in self.given]
         super().__init__(served, prompts, params, body.stream)
-        shown = () if body.skip_special_tokens else tokenizer.special
+        shown = {} if body.skip_special_tokens else {token: tokenizer.piece(token) for token in tokenizer.special}
         self.transcripts = [Transcript(tokenizer, p, params, shown=shown) for p in prompts for _ in range(params.n)]
         self.offsets: dict[int, int] = {}  # in the text, of each choice that has begun
         self.head: dict[str, Any] = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion"}

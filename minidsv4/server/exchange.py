@@ -11,16 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from minidsv4.configs.model import ModelConfig
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.request import Limits, Output
 from minidsv4.errors import RequestError
 from minidsv4.server.client import EngineClient
 from minidsv4.server.metrics import Metrics
+from minidsv4.text.chat import ChatFormat
 from minidsv4.text.tokenizer import Tokenizer
 from minidsv4.text.transcript import Transcript
 
-MAX_CHOICES = 2048  # prompts times n
 DONE = b"data: [DONE]\n\n"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "api_error"}
@@ -30,9 +29,9 @@ ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_l
 class Served:
     name: str
     root: str
-    config: ModelConfig
     limits: Limits
     tokenizer: Tokenizer
+    chat: ChatFormat
 
 
 def dump(content: Any) -> bytes:
@@ -59,6 +58,9 @@ class Exchange(ABC):
         for prompt in prompts:
             served.limits.check(prompt, params)
         self.served, self.prompts, self.params, self.stream = served, prompts, params, stream
+
+    def add(self, index: int, output: Output) -> bool:
+        return self.transcripts[index].add(output)
 
     @abstractmethod
     def events(self, index: int) -> bytes:
@@ -121,9 +123,9 @@ class Reply(Response):
                 events = []
                 for output in await self.client.read(job):
                     index = output.request_id - job.ids.start
-                    if (transcript := exchange.transcripts[index]).finish_reason:
+                    if exchange.transcripts[index].finish_reason:
                         continue  # it ran on until the abort for its stop string arrived
-                    if self._add(transcript, output):
+                    if self._add(index, output):
                         self.client.abort([output.request_id])
                         unfinished -= 1
                     if exchange.stream and (output.tokens or output.finish_reason):
@@ -131,9 +133,9 @@ class Reply(Response):
                 if data := b"".join(events):
                     await self._send(send, data, more=True)
 
-    def _add(self, transcript: Transcript, output: Output) -> bool:
-        metrics, before = self.metrics, transcript.length
-        finished = transcript.add(output)
+    def _add(self, index: int, output: Output) -> bool:
+        metrics, transcript = self.metrics, self.exchange.transcripts[index]
+        before, finished = transcript.length, self.exchange.add(index, output)
         metrics.generated_tokens += transcript.length - before
         if not before and (finished or transcript.length):
             metrics.first_token.observe(time.monotonic() - self.arrival)

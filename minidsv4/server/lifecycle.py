@@ -17,6 +17,7 @@ from minidsv4.server.client import EngineClient
 from minidsv4.server.exchange import Served
 from minidsv4.server.metrics import Metrics
 from minidsv4.server.options import ServerOptions
+from minidsv4.text.chat import ChatFormat
 from minidsv4.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ async def _serve(engine: EngineOptions, client: EngineClient, listener: socket.s
     if signalled.done():
         return 0
     limits, config = starting.result()
-    served = Served(options.served_model_name or engine.model, engine.model, config, limits, tokenizer)
+    chat = ChatFormat(tokenizer, config.model_type, limits.max_model_len)
+    served = Served(options.served_model_name or engine.model, engine.model, limits, tokenizer, chat)
     metrics = Metrics(client)
     settings = uvicorn.Config(
         create_app(served, client, metrics),

@@ -15,6 +15,7 @@ class Add(NamedTuple):
     first_id: int
     prompts: list[list[int]]
     params: SamplingParams
+    compiled: bool = False  # set by the worker once the grammar is ready
 
 
 class Abort(NamedTuple):

@@ -1,4 +1,4 @@
-"""The engine's process. Threads do its reading and writing, so that no step waits for the front end."""
+"""The engine's process. Threads read, write and compile grammars, so that no step waits for any of that."""
 
 import contextlib
 import ctypes
@@ -9,13 +9,14 @@ import signal
 import socket
 import sys
 import threading
+from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from minidsv4.engine.request import Output
 from minidsv4.errors import RequestError, StartupError
 from minidsv4.server.options import configure_logging
-from minidsv4.server.wire import HEADER, Abort, Report, Stats, pack
+from minidsv4.server.wire import HEADER, Abort, Add, Report, Stats, pack
 
 if TYPE_CHECKING:
     from minidsv4.engine.engine import Engine
@@ -56,17 +57,22 @@ class Worker:
                 commands.append(self.inbox.get(timeout=1))
         refusals = []
         for command in commands:
-            if isinstance(command, Abort):
-                for request_id in command.ids:
-                    engine.abort(request_id)
-                continue
-            first, prompts, params = command
-            try:
-                for index in range(len(prompts) * params.n):
-                    engine.add(first + index, prompts[index // params.n], params, index % params.n)
-            except RequestError as error:
-                refusals.append(Output(first, 0, error=str(error)))
+            match command:
+                case Abort(ids):
+                    for request_id in ids:
+                        engine.abort(request_id)
+                case Add(first, prompts, params, compiled) if compiled or params.grammar is None:
+                    try:
+                        for index in range(len(prompts) * params.n):
+                            engine.add(first + index, prompts[index // params.n], params, index % params.n)
+                    except RequestError as error:
+                        refusals.append(Output(first, 0, error=str(error)))
+                case Add():
+                    self._add_later(command, engine.grammars.compile(command.params.grammar))
         return refusals
+
+    def _add_later(self, command: Add, compiling: Future[Any]) -> None:
+        compiling.add_done_callback(lambda _: self.inbox.put(command._replace(compiled=True)))
 
     def _read(self) -> None:
         try:

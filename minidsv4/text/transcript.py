@@ -1,7 +1,7 @@
 """One answer as it grows. Tokens are taken one at a time, so it ends alike however many a step accepted."""
 
 import codecs
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -58,7 +58,7 @@ class StopStrings:
 
 
 class Transcript:
-    """A `reader` takes over the text and the stop strings. Of the special tokens, only the `shown` have text."""
+    """A `reader` takes over the text and the stop strings. Special tokens have no text unless `shown` spells them."""
 
     def __init__(
         self,
@@ -66,11 +66,11 @@ class Transcript:
         prompt: list[int],
         params: SamplingParams,
         reader: Reader | None = None,
-        shown: Collection[int] = (),
+        shown: Mapping[int, bytes] | None = None,
     ) -> None:
         if params.stop:
             tokenizer.require("stop")
-        self.tokenizer, self.prompt, self.shown = tokenizer, prompt, shown
+        self.tokenizer, self.prompt, self.shown = tokenizer, prompt, shown or {}
         self.stops = StopStrings(params.stop)
         self.reader = reader or self.stops
         self.utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -84,7 +84,7 @@ class Transcript:
             raise RequestError(output.error)
         kept, stopped = 0, False
         for kept, token in enumerate(output.tokens, 1):
-            piece = self.tokenizer.piece(token)
+            piece = self.shown.get(token) or self.tokenizer.piece(token)
             if kept == len(output.tokens) and output.finish_reason == "stop":
                 piece = b""
             elif token in self.tokenizer.special and token not in self.shown:

@@ -1,0 +1,22 @@
+import pytest
+from serving import SMALL, SMALL_OPTIONS, SMOLLM, serve
+
+from minidsv4 import LLM
+
+
+@pytest.fixture(scope="session")
+def server():
+    with serve("--num-speculative-tokens", 2) as running:
+        yield running
+        assert "Traceback" not in running.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    with serve("--kv-cache-tokens", 8192, model=SMOLLM) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def plain():
+    return LLM(SMALL, **SMALL_OPTIONS, speculative="off", enable_prefix_caching=False)
