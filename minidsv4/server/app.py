@@ -69,8 +69,13 @@ def create_app(served: Served, client: EngineClient, metrics: Metrics) -> FastAP
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        card = {"id": served.name, "object": "model", "created": started, "owned_by": "minidsv4", "root": served.root}
-        return {"object": "list", "data": [card | {"max_model_len": served.limits.max_model_len}]}
+        return {"object": "list", "data": [await model(served.name)]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        served.check_name(name)
+        card = {"id": name, "object": "model", "created": started, "owned_by": "minidsv4", "root": served.root}
+        return card | {"max_model_len": served.limits.max_model_len}
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:
@@ -81,7 +86,7 @@ def create_app(served: Served, client: EngineClient, metrics: Metrics) -> FastAP
             arrival, data = time.monotonic(), await read_body(request)
             if issubclass(kind, bodies.GenerationBody):
                 client.check_room()
-            result = await asyncio.to_thread(lambda: handler(served, parse(data, kind, served.name)))
+            result = await asyncio.to_thread(lambda: handler(served, parse(data, kind, served)))
             if isinstance(result, Exchange):
                 return Reply(result, client, metrics, arrival)
             return Response(result, media_type="application/json")
@@ -109,14 +114,13 @@ async def read_body(request: Request) -> bytearray:
     return data
 
 
-def parse(data: bytearray, kind: type[bodies.Body], name: str) -> bodies.Body:
+def parse(data: bytearray, kind: type[bodies.Body], served: Served) -> bodies.Body:
     try:  # this parser refuses NaN, lone surrogates and deep nesting
         content = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     body = validated(kind, content)
-    if body.model and body.model != name:
-        raise HTTPException(404, f"the model {body.model[:200]!r} is not served here; {name!r} is")
+    served.check_name(body.model or served.name)
     return body
 
 

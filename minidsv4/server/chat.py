@@ -96,6 +96,7 @@ class Chat(Conversation):
             if name in variables:
                 given["thinking"] = {"type": "enabled" if variables.pop(name) else "disabled"}
         messages = [m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages]
+        messages = [{"reasoning_content": m.get("reasoning")} | m for m in messages]  # vLLM's name for it
         given |= {"messages": messages, "tools": tools, "tool_choice": "none" if choice == "none" else "auto"}
         turn = served.chat.prepare(self.kinds[1], given, demands, body.continue_final_message, variables)
         top = body.top_logprobs if body.logprobs else None

@@ -1,6 +1,7 @@
 """The front end's side of the engine's process: starts it, and routes its outputs to the open requests."""
 
 import asyncio
+import os
 import pickle
 import socket
 import subprocess
@@ -37,9 +38,11 @@ class EngineClient:
         self.stats = Stats()
         self.failure: str | None = None
         self.channel, theirs = socket.socketpair()
-        with theirs:  # -P: a checkpoint folder as the working directory must not supply modules
+        # The engine finds its modules where this process does, and not in the working directory besides (-P).
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        with theirs:
             command = [sys.executable, "-P", "-m", "minidsv4.server.worker", str(theirs.fileno())]
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
 
     async def start(self, options: EngineOptions) -> tuple[Limits, ModelConfig]:
         self.reader, self.writer = await asyncio.open_connection(sock=self.channel)

@@ -20,6 +20,7 @@ from minidsv4.text.chat import ChatFormat
 from minidsv4.text.tokenizer import Tokenizer
 from minidsv4.text.transcript import Transcript
 
+MAX_PROMPT_ENTRIES = 1 << 24
 DONE = b"data: [DONE]\n\n"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "api_error"}
@@ -32,6 +33,10 @@ class Served:
     limits: Limits
     tokenizer: Tokenizer
     chat: ChatFormat
+
+    def check_name(self, name: str) -> None:
+        if name != self.name:
+            raise HTTPException(404, f"the model {name[:200]!r} is not served here; {self.name!r} is")
 
 
 def dump(content: Any) -> bytes:
@@ -55,6 +60,9 @@ class Exchange(ABC):
     transcripts: list[Transcript]
 
     def __init__(self, served: Served, prompts: list[list[int]], params: SamplingParams, stream: bool) -> None:
+        scores = 1 + (params.logprobs or 0) * bool(params.prompt_logprobs_from)
+        if (size := sum(map(len, prompts)) * params.n * scores) > MAX_PROMPT_ENTRIES:
+            raise RequestError(f"prompt tokens times n times echoed logprobs is {size}, above {MAX_PROMPT_ENTRIES}")
         for prompt in prompts:
             served.limits.check(prompt, params)
         self.served, self.prompts, self.params, self.stream = served, prompts, params, stream
@@ -96,6 +104,8 @@ class Reply(Response):
             await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
                 answer.result()
+        except TimeoutError:
+            pass  # the client has stopped reading; uvicorn closes an unfinished response
         finally:
             answer.cancel()
             gone.cancel()
@@ -112,15 +122,13 @@ class Reply(Response):
         except (RequestError, HTTPException) as error:
             if not self.started:
                 raise
-            await send({"type": "http.response.body", "body": event(describe(error)[1], "error")})
-        except TimeoutError:
-            pass  # the client has stopped reading; the server closes an unfinished response
+            await self._send(send, event(describe(error)[1], "error"), more=False)
 
     async def _generate(self, send: Send) -> None:
         exchange, unfinished = self.exchange, len(self.exchange.transcripts)
         with self.client.submit(exchange.prompts, exchange.params) as job:
             while unfinished:
-                events = []
+                changed = {}  # a reader that lags gets fewer, larger events
                 for output in await self.client.read(job):
                     index = output.request_id - job.ids.start
                     if exchange.transcripts[index].finish_reason:
@@ -129,8 +137,8 @@ class Reply(Response):
                         self.client.abort([output.request_id])
                         unfinished -= 1
                     if exchange.stream and (output.tokens or output.finish_reason):
-                        events.append(exchange.events(index))
-                if data := b"".join(events):
+                        changed[index] = True
+                if data := b"".join(map(exchange.events, changed)):
                     await self._send(send, data, more=True)
 
     def _add(self, index: int, output: Output) -> bool:

@@ -6,6 +6,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 
 import uvicorn
@@ -40,6 +41,8 @@ def run(engine: EngineOptions, options: ServerOptions) -> int:
     except OSError as error:
         raise StartupError(f"cannot listen on {options.host} port {options.port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it: send each token at once
+    if sys.platform == "linux":  # else what was written for a client that never reads stays in memory
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(options.send_timeout * 1000))
     with listener, contextlib.closing(EngineClient(options)) as client:
         return asyncio.run(_serve(engine, client, listener))
 

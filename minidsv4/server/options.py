@@ -15,7 +15,9 @@ class ServerOptions(BaseModel):
     max_open_requests: int = Field(2048, ge=1, description="answer 429 while this many answers run or wait")
     shutdown_timeout: float = Field(30, ge=0, description="seconds that open requests get after SIGTERM")
     step_timeout: float = Field(300, ge=2, description="seconds of silence after which the engine counts as hung")
-    send_timeout: float = Field(60, gt=0, description="seconds after which a client that does not read is dropped")
+    send_timeout: float = Field(
+        60, gt=0, le=1e6, description="seconds after which a client that does not read is dropped"
+    )
 
 
 def configure_logging() -> None:

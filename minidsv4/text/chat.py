@@ -99,19 +99,19 @@ class ChatFormat:
 
     def _encode(self, given: recipe.Conversation, messages: list[recipe.Message], schema: Any) -> list[int]:
         any_object = schema == {"type": "object"}
-        conversation = recipe.Conversation(
-            messages,
-            thinking_mode=given.thinking_mode,
-            tools=given.tools,
-            reasoning_effort=given.reasoning_effort,
-            response_format="json_object" if any_object else "text",
-            response_schema=None if any_object else schema,
-        )
-        self.tokenizer.check_length(self.encoding.render_conversation(conversation).prompt, self.most)
         try:
+            conversation = recipe.Conversation(
+                messages,
+                thinking_mode=given.thinking_mode,
+                tools=given.tools,
+                reasoning_effort=given.reasoning_effort,
+                response_format="json_object" if any_object else "text",
+                response_schema=None if any_object else schema,
+            )
+            self.tokenizer.check_length(self.encoding.render_conversation(conversation).prompt, self.most)
             return self.encoding.encode(conversation)
-        except RuntimeError as error:
-            raise RequestError(f"the tokenizer cannot encode DeepSeek's prompt format: {error}") from None
+        except (RuntimeError, ValueError, OverflowError) as error:
+            raise RequestError(f"cannot encode the prompt: {error}") from None
 
 
 class Parser:

@@ -14,6 +14,7 @@ from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import RequestError, StartupError
 
 Prompt = str | Sequence[int]
+MAX_CHARACTERS = 1 << 23  # tokenising takes far more memory than the text
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from 256 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -57,14 +58,16 @@ class Tokenizer:
         if not self.present:
             raise RequestError(f"{use} needs a tokenizer, but the model has no tokenizer.json; see --tokenizer")
 
-    def check_length(self, text: str, most_tokens: int) -> None:
+    def check_length(self, text: str, most_tokens: int = MAX_CHARACTERS) -> None:
         """Refuses what cannot fit before seconds go into tokenising it."""
         self.require("text")
+        if len(text) > MAX_CHARACTERS:
+            raise RequestError(f"a text of {len(text)} characters exceeds the limit of {MAX_CHARACTERS}")
         if len(text) > most_tokens * self.longest:
             raise RequestError(f"{len(text)} characters exceed the maximum context length of {most_tokens} tokens")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        self.require("text")
+        self.check_length(text)
         try:  # only the batch call lets other threads run
             return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         except (TypeError, UnicodeError):

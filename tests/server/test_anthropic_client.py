@@ -63,6 +63,13 @@ def test_a_forced_call_and_its_result(client, choice):
     assert second.usage.cache_read_input_tokens > 0
 
 
+def test_a_call_that_is_cut_off_says_so(client):
+    answer = client.messages.create(
+        model="tiny", messages=HELLO, max_tokens=45, tools=TOOLS, tool_choice={"type": "any"}
+    )
+    assert answer.stop_reason == "max_tokens" and [block.name for block in answer.content] == ["weather"]
+
+
 def test_images_are_refused(client):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
     with pytest.raises(anthropic.BadRequestError, match="'image' is not supported"):

@@ -97,6 +97,8 @@ BAD = {
         ({"prompt": [10**30]}, "vocabulary"),
         ({"prompt": "ab " * 10**6}, "context length"),
         ({"prompt": ["a"] * 100, "n": 100}, "2048"),
+        ({"prompt": [[1] * 4000] * 2, "n": 128, "echo": True, "logprobs": 20}, "echoed logprobs"),
+        ({"prompt": "a" * 10**7}, "limit"),
         ({"max_tokens": 4096}, "context length"),
         ({"n": 10**9}, "n:"),
         ({"logprobs": 21}, "logprobs"),
@@ -116,6 +118,7 @@ BAD = {
         ({"messages": []}, "messages"),
         ({"messages": IMAGE}, "image_url"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "narrator"),
+        (schema({"type": "integer", "maximum": 10**30}), "range"),
         ({"tool_choice": "required"}, "tool_choice"),
         (
             {

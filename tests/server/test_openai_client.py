@@ -51,7 +51,7 @@ def ask(client, **fields):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_models_and_completions(client):
-    assert [model.id for model in client.models.list()] == ["tiny"]
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
     answer = client.completions.create(model="tiny", prompt=["a", "b"], max_tokens=3, logprobs=2, temperature=0)
     assert [len(choice.logprobs.tokens) for choice in answer.choices] == [3, 3]
     with pytest.raises(openai.NotFoundError, match="other"):
