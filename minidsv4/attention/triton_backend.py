@@ -16,7 +16,6 @@ from minidsv4.kernels.launch_triton import PROGRAMS, begin, cdiv, dot, launch, p
 from minidsv4.kernels.paging import PageMap
 from minidsv4.kernels.paging_triton import slots_of
 
-HOPPER_FROM = 1
 NOTHING = tl.constexpr(-1e30)  # the best score so far, before there is one
 
 
@@ -112,7 +111,6 @@ class TritonBackend(AttentionBackend):
         reads = [window, selected] if selected else [window]
         formats = [r.cache.format for r in reads] == [WINDOW, COMPRESSED][: len(reads)]
         hopper = formats and (heads % 64, width, q.dtype) == (0, 512, torch.bfloat16) and cuda.is_hopper(q.device)
-        hopper = hopper and rows >= HOPPER_FROM
         at_once, keys, programs = (64, 64, PROGRAMS // 2) if hopper else (16, 32, PROGRAMS)
         tiles = sum(cdiv(r.slots.shape[1], keys) for r in reads)
         parts = max(1, min(tiles, programs // (padded(rows) * cdiv(heads, at_once))))
@@ -122,7 +120,7 @@ class TritonBackend(AttentionBackend):
         second = (*_parts_of(selected), selected.slots.shape[1]) if selected else (None, None, None, 0)
         if hopper:
             grid = rows * heads // 64, parts
-            cuda.kernel("latent")(grid, 384, 211 << 10, 1, q, heads, sinks, out, log_mass, *first, *second)
+            cuda.kernel("latent")(grid, 384, 211 << 10, q, heads, sinks, out, log_mass, *first, *second)
         else:
             launch(
                 _latent, (rows, cdiv(heads, at_once), parts), q, sinks, out, log_mass, *first, window.cache.format,
@@ -131,7 +129,7 @@ class TritonBackend(AttentionBackend):
         if parts == 1:
             return out[:, :, 0]
         merged = torch.empty_like(q)
-        launch(_merge, (rows * heads,), out, log_mass, parts, merged, width, padded(parts))
+        launch(_merge, (rows * heads,), out, log_mass, parts, merged, width, padded(parts), num_warps=2)
         return merged
 
     def grouped(self, q: Tensor, cache: Tensor, pages: PageMap, last: Tensor, longest: int) -> Tensor:

@@ -15,12 +15,12 @@ DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(
 DEVICE void copy16(const void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
-DEVICE void copy4(const void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+template <int BYTES>
+DEVICE void copy_few(const void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES)
+               : "memory");
 }
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING>
-DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A pair is two bfloat16 in one register, the first in the low half.
 DEVICE u32 pair_of(float first, float second) {
@@ -56,12 +56,18 @@ DEVICE void unpack_e2m1(u32 word, u32 factor, u32* pairs) {
 
 DEVICE float swiglu(float gate, float up, float limit) {
   gate = fminf(gate, limit);
-  return __fdividef(gate, 1 + __expf(-gate)) * fminf(fmaxf(up, -limit), limit);
+  return gate / (1 + expf(-gate)) * fminf(fmaxf(up, -limit), limit);
 }
 
-// Each expert's rows are cut into tiles of SIZE. Finds the expert and first row of `tile`; every warp calls it.
+// Rows first ... first + held of one expert.
+struct Tile {
+  short expert, held;
+  int first;
+};
+
+// One warp cuts each expert's rows into tiles of at most SIZE.
 template <int SIZE>
-DEVICE bool find_tile(const int* count, int experts, int tile, int& expert, int& first) {
+DEVICE void list_tiles(const int* count, int experts, Tile* tiles, int& total) {
   const int lane = threadIdx.x % 32, share = (experts + 31) / 32, end = min(experts, (lane + 1) * share);
   int own = 0;
   for (int e = lane * share; e < end; e++) own += (count[e] + SIZE - 1) / SIZE;
@@ -70,13 +76,43 @@ DEVICE bool find_tile(const int* count, int experts, int tile, int& expert, int&
     const int earlier = __shfl_up_sync(~0u, through, step);
     if (lane >= step) through += earlier;
   }
-  const int owner = __ffs(__ballot_sync(~0u, through > tile)) - 1;
-  if (owner < 0) return false;
-  tile -= __shfl_sync(~0u, through - own, owner);
-  for (expert = owner * share; tile * SIZE >= count[expert]; expert++) tile -= (count[expert] + SIZE - 1) / SIZE;
-  first = tile * SIZE;
-  return true;
+  if (lane == 31) total = through;
+  tiles += through - own;
+  for (int e = lane * share; e < end; e++)
+    for (int first = 0; first < count[e]; first += SIZE) *tiles++ = {(short)e, (short)min(SIZE, count[e] - first), first};
 }
+
+// A ring of buffers between those who fetch and those who compute. Item i goes through buffer i % STAGES.
+template <int STAGES>
+struct Ring {
+  i64 filled[STAGES], emptied[STAGES];
+
+  DEVICE void set_up(int fetchers, int computers) {
+    for (int i = 0; i < 2 * STAGES; i++)
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(filled + i)),
+                   "r"(i < STAGES ? fetchers : computers) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  DEVICE u32 filling(u32 item) { return shared_address(filled + item % STAGES); }
+  DEVICE u32 emptying(u32 item) { return shared_address(emptied + item % STAGES); }
+  DEVICE static void wait(u32 barrier, u32 round) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(barrier),
+                 "r"(round % 2) : "memory");
+  }
+  DEVICE void wait_for_room(u32 item) { wait(emptying(item), item / STAGES + 1); }
+  DEVICE void wait_for(u32 item) { wait(filling(item), item / STAGES); }
+  DEVICE void arrive_with_bytes(u32 item, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filling(item)), "r"(bytes) : "memory");
+  }
+  DEVICE void arrive_after_copies(u32 item) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filling(item)) : "memory");
+  }
+  // Once for each warp.
+  DEVICE void release(u32 item) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(emptying(item)) : "memory");
+  }
+};
 
 // Warpgroup products. They read tiles in shared memory whose rows have 128 bytes, swizzled in pieces of 16.
 
@@ -84,15 +120,15 @@ DEVICE int tile_offset(int row, int piece) { return row * 128 + (piece ^ row % 8
 DEVICE i64 tile_descriptor(const void* start, int next_tile_bytes = 0) {
   return shared_address(start) >> 4 | next_tile_bytes >> 4 << 16 | (1024ll >> 4) << 32 | 1ll << 62;
 }
-DEVICE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The products write their sums behind the compiler's back: this keeps it from moving their uses.
 template <int N>
 DEVICE void pin(float (&sums)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i])::"memory"); }
 DEVICE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING>
-DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void wait_for_products() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
 
 DEVICE void arrive(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 DEVICE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }

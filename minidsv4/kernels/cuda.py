@@ -12,7 +12,9 @@ from torch import Tensor
 
 from minidsv4.errors import StartupError
 
+OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++17", b"--device-as-default-execution-space", b"--use_fast_math"]
 MOST_SHARED_BYTES = 227 * 1024
+C_TYPES = {int: ctypes.c_int, float: ctypes.c_float, Tensor: ctypes.c_void_p, type(None): ctypes.c_void_p}
 
 
 @functools.cache
@@ -36,7 +38,7 @@ def build(name: str, constants: dict[str, int]) -> bytes:
     path = cache / f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:32]}.cubin"
     if not path.exists():
         program = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], []))
-        (failed,) = nvrtc.nvrtcCompileProgram(program, 2, [b"--gpu-architecture=sm_90a", b"--std=c++17"])
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), OPTIONS)
         if failed:
             log = b" " * _checked(*nvrtc.nvrtcGetProgramLogSize(program))
             nvrtc.nvrtcGetProgramLog(program, log)
@@ -61,25 +63,46 @@ class Kernel:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(*driver.cuFuncSetAttribute(self.function, limit, MOST_SHARED_BYTES))
 
-    def __call__(
-        self, grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int, *args: Tensor | float | None
-    ) -> None:
-        """`cluster` blocks along x can read each other's shared memory. An int is passed in 32 bits."""
-        config, ids = self.driver.CUlaunchConfig(), self.driver.CUlaunchAttributeID
+    def __call__(self, grid: tuple[int, int], threads: int, shared_bytes: int, *args: Any) -> None:
+        """Arguments are tensors, None for a null pointer, 32-bit numbers, and the driver's own structures."""
+        config, early = self.driver.CUlaunchConfig(), self.driver.CUlaunchAttribute()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.hStream = shared_bytes, torch.cuda.current_stream().cuda_stream
-        early, together = self.driver.CUlaunchAttribute(), self.driver.CUlaunchAttribute()
-        early.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.id = self.driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
-        together.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        together.value.clusterDim.x, together.value.clusterDim.y, together.value.clusterDim.z = cluster, 1, 1
-        config.attrs, config.numAttrs = [early, together], 2 if cluster > 1 else 1
-        values = tuple(arg.data_ptr() if isinstance(arg, Tensor) else 0 if arg is None else arg for arg in args)
-        types = tuple({int: ctypes.c_int, float: ctypes.c_float}.get(type(arg), ctypes.c_void_p) for arg in args)
+        config.attrs, config.numAttrs = [early], 1
+        values = tuple(arg.data_ptr() if type(arg) is Tensor else 0 if arg is None else arg for arg in args)
+        types = tuple(C_TYPES.get(type(arg)) for arg in args)
         _checked(*self.driver.cuLaunchKernelEx(config, self.function, (values, types), 0))
 
 
 @functools.cache
 def kernel(name: str, **constants: int) -> Kernel:
     return Kernel(name, constants)
+
+
+@functools.lru_cache(maxsize=4096)
+def boxes(address: int, rows: int, row_bytes: int, height: int) -> Any:
+    """A matrix of bytes as the copy engine sees it: swizzled boxes of `height` rows and 128 bytes."""
+    from cuda.bindings import driver as d
+
+    extent = [d.cuuint64_t(row_bytes), d.cuuint64_t(rows)]
+    return _checked(*d.cuTensorMapEncodeTiled(
+        d.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, address, extent, extent[:1],
+        [d.cuuint32_t(128), d.cuuint32_t(height)], [d.cuuint32_t(1)] * 2,
+        d.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE, d.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        d.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        d.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    ))  # fmt: skip
+
+
+@functools.cache
+def multiprocessors() -> int:
+    return int(torch.cuda.get_device_properties().multi_processor_count)
+
+
+def even_share(units: int, per_multiprocessor: int) -> int:
+    """The fewest blocks that finish `units` in as few turns as all that fit would."""
+    turns = -(-units // (per_multiprocessor * multiprocessors()))
+    return -(-units // turns)

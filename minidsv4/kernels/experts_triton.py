@@ -13,12 +13,14 @@ from minidsv4.kernels.matmul_triton import matmul
 def _choose(
     logits, bias, factor, chosen, weights, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, NORMALIZED: tl.constexpr
 ):
-    row, expert = begin(), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    merit = tl.load(bias + expert, expert < EXPERTS, 0)
+    row = begin()
     x = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0)
     e = tl.exp(-tl.abs(x))
     # softplus, by a series where 1 + e would lose digits
     score = tl.sqrt(tl.maximum(x, 0) + tl.where(e < 0.02, e * (1 - e * (0.5 - e * (1 / 3 - e * 0.25))), tl.log(1 + e)))
-    merit = score + tl.load(bias + expert, expert < EXPERTS, 0)
+    merit += score
     # A row of NaN must still name distinct experts.
     merit = tl.where(expert < EXPERTS, tl.where(merit > -1e30, merit, -1e30), -float("inf"))
     rank = tl.full(expert.shape, PER_ROW, tl.int32)
@@ -32,10 +34,10 @@ def _choose(
 
 
 @triton.jit(do_not_specialize=["rows", "total"])
-def _gather(chosen, rows, total, count, pairs):
+def _gather(chosen, rows, total, count, pairs, SPAN: tl.constexpr):
     expert, found = begin(), 0
-    for start in range(0, total, 1024):
-        pair = start + tl.arange(0, 1024)
+    for start in range(0, total, SPAN):
+        pair = start + tl.arange(0, SPAN)
         mine = tl.load(chosen + pair, pair < total, -1) == expert
         tl.store(pairs + expert * rows + found + tl.cumsum(mine.to(tl.int32)) - 1, pair, mine)
         found += tl.sum(mine.to(tl.int32))
@@ -47,7 +49,8 @@ def route(logits: Tensor, bias: Tensor, per_row: int, normalized: bool, factor: 
     chosen = logits.new_empty(rows, per_row, dtype=torch.int32)
     routes = Routes(logits.new_empty(rows, per_row), chosen.new_empty(experts), chosen.new_empty(experts, rows))
     launch(_choose, (rows,), logits, bias, factor, chosen, routes.weight, experts, per_row, normalized, num_warps=1)
-    launch(_gather, (experts,), chosen, rows, rows * per_row, routes.count, routes.pairs)
+    span, warps = (4096, 16) if rows > 64 else (128, 1)
+    launch(_gather, (experts,), chosen, rows, rows * per_row, routes.count, routes.pairs, span, num_warps=warps)
     return routes
 
 

@@ -14,39 +14,43 @@ struct Memory {
   float penalty[2][64];
 };
 
-// Two entries for each lane, of which it takes every fourth piece of 16 bytes.
-template <bool FP4>
-DEVICE void unpack_tile(Memory& m, int turn, const u8* data, const u8* scales, const int (&slot)[2], int key, int lane) {
-  constexpr int PIECES = FP4 ? 4 : 8, GROWTH = 16 / PIECES;
-  u8* tile = m.entries[turn % 2] + lane * GROWTH / 8 * PANEL;
-  uint4 bytes[2][PIECES] = {};
-  u32 scale[2][PIECES] = {};
+// What a lane holds of a tile: of two entries, every fourth piece of 16 bytes among 256 bytes.
+// That is the whole of an FP4 entry, and half of an FP8 one.
+struct Share {
+  uint4 bytes[2][4];
+  u32 scale[2][4];
+};
+
+DEVICE Share fetch(bool fp4, int half, const u8* data, const u8* scales, const int (&slot)[2], int quarter) {
+  Share share = {};
   UNROLL for (int k = 0; k < 2; k++)
-    UNROLL for (int i = 0; i < PIECES; i++)
-      if (const i64 piece = (i64)slot[k] * 4 * PIECES + lane; slot[k] >= 0) {
-        bytes[k][i] = __ldcg((const uint4*)data + piece + 4 * i);
-        scale[k][i] = FP4 ? ((const u16*)scales + piece)[4 * i] : (scales + (piece >> 1))[2 * i];
+    if (const i64 piece = (i64)slot[k] * (fp4 ? 16 : 32) + 16 * half + quarter; slot[k] >= 0)
+      UNROLL for (int i = 0; i < 4; i++) {
+        share.bytes[k][i] = __ldcg((const uint4*)data + piece + 4 * i);
+        share.scale[k][i] = fp4 ? ((const u16*)scales + piece)[4 * i] : (scales + (piece >> 1))[2 * i];
       }
-  if (turn >= 2) meet(EMPTIED + turn % 2, 384);
-  UNROLL for (int k = 0; k < 2; k++) {
-    m.penalty[turn % 2][key + 8 * k] = slot[k] >= 0 ? 0 : 2 * NOTHING;
-    UNROLL for (int i = 0; i < PIECES; i++) {
-      const u32 words[] = {bytes[k][i].x, bytes[k][i].y, bytes[k][i].z, bytes[k][i].w};
+  return share;
+}
+
+template <bool FP4>
+DEVICE void unpack(const Share& share, u8* tile, int key, int quarter) {
+  constexpr int GROWTH = FP4 ? 4 : 2;
+  tile += quarter * GROWTH / 8 * PANEL;
+  UNROLL for (int k = 0; k < 2; k++)
+    UNROLL for (int i = 0; i < 4; i++) {
+      const u32 words[] = {share.bytes[k][i].x, share.bytes[k][i].y, share.bytes[k][i].z, share.bytes[k][i].w};
       u32 pairs[16], factors[2];
       if (FP4) {
-        unpack_e4m3(permute(scale[k][i], 0, 0x1100), pair_of_exponent(127 + 120), factors);
+        unpack_e4m3(permute(share.scale[k][i], 0, 0x1100), pair_of_exponent(127 + 120), factors);
         UNROLL for (int w = 0; w < 4; w++)
           unpack_e2m1(words[w], pair_product(factors[w / 2], pair_of_exponent(127 + 118)), pairs + 4 * w);
       } else {
-        UNROLL for (int w = 0; w < 4; w++) unpack_e4m3(words[w], pair_of_exponent(scale[k][i] + 112), pairs + 2 * w);
+        UNROLL for (int w = 0; w < 4; w++) unpack_e4m3(words[w], pair_of_exponent(share.scale[k][i] + 112), pairs + 2 * w);
       }
       UNROLL for (int j = 0; j < GROWTH; j++)
-        *(uint4*)(tile + tile_offset(key, (lane * GROWTH + j) % 8) + (i * GROWTH / 2 * PANEL + k * 8 * 128)) =
+        *(uint4*)(tile + tile_offset(key, (quarter * GROWTH + j) % 8) + (i * GROWTH / 2 * PANEL + k * 8 * 128)) =
             make_uint4(pairs[4 * j], pairs[4 * j + 1], pairs[4 * j + 2], pairs[4 * j + 3]);
     }
-  }
-  publish_to_tensor_cores();
-  arrive(FILLED + turn % 2, 256);
 }
 
 DEVICE float exp2_fast(float x) {
@@ -75,18 +79,31 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
       if (chosen < 0) return recent < window ? __ldcg(window_slots + row * window + recent) : -1;
       return chosen < selected ? __ldcg(slots + row * selected + chosen) : -1;
     };
-    int next[] = {slot_of(part, 0), slot_of(part, 1)};
-    for (int turn = 0, tile = part; turn < turns; turn++, tile += parts) {
-      const int slot[] = {next[0], next[1]};
-      next[0] = slot_of(tile + parts, 0), next[1] = slot_of(tile + parts, 1);
-      if (tile < window_tiles) unpack_tile<false>(m, turn, window_data, window_scales, slot, key, lane / 8);
-      else unpack_tile<true>(m, turn, data, scales, slot, key, lane / 8);
+    auto fetch_from = [&](int tile, int half, const int (&slot)[2]) {
+      const bool fp4 = tile >= window_tiles;
+      return fetch(fp4, half, fp4 ? data : window_data, fp4 ? scales : window_scales, slot, lane / 8);
+    };
+    // Each share is fetched while the one before it is unpacked, and each tile's slots a turn earlier still.
+    int slot[] = {slot_of(part, 0), slot_of(part, 1)}, next[] = {slot_of(part + parts, 0), slot_of(part + parts, 1)};
+    Share coming = fetch_from(part, 0, slot);
+    for (int turn = 0, half = 0; turn < turns;) {
+      const int tile = part + turn * parts, b = turn % 2;
+      const bool last = half || tile >= window_tiles;
+      const Share share = coming;
+      const float penalty[] = {slot[0] >= 0 ? 0 : 2 * NOTHING, slot[1] >= 0 ? 0 : 2 * NOTHING};
+      if (last) UNROLL for (int k = 0; k < 2; k++) slot[k] = next[k], next[k] = slot_of(tile + 2 * parts, k);
+      coming = fetch_from(tile + last * parts, !last, slot);
+      if (turn >= 2 && !half) meet(EMPTIED + b, 384);
+      m.penalty[b][key] = penalty[0], m.penalty[b][key + 8] = penalty[1];
+      if (tile >= window_tiles) unpack<true>(share, m.entries[b], key, lane / 8);
+      else unpack<false>(share, m.entries[b] + half * 4 * PANEL, key, lane / 8);
+      if (last) arrive(FILLED + b, 256);
+      turn += last, half = !last;
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
     for (int i = thread; i < 64 * 64; i += 256)
       copy16(m.queries + i % 64 / 8 * PANEL + tile_offset(i / 64, i % 8), queries + first_head * 1024 + i * 16);
-    commit_copies();
     // Of a product's sums, a lane has two channels in every eight, for the heads `head` and `head + 8`.
     const int head = warp * 16 + lane / 4, t = lane % 4;
     float total[128] = {}, best[2], mass[2];
@@ -94,8 +111,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
       best[h] = part ? NOTHING : fmaxf(sinks[first_head % heads + head + 8 * h] * LOG2E, NOTHING);
       mass[h] = best[h] > NOTHING ? 1 : 1e-30f;
     }
-    wait_for_copies<0>();
-    publish_to_tensor_cores();
+    wait_for_copies();
     meet(WEIGHED, 256);
 
     for (int turn = 0; turn < turns; turn++) {
@@ -104,19 +120,20 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
         float score[32] = {};
         const i64 left = tile_descriptor(m.queries), right = tile_descriptor(m.entries[b]);
         meet(FILLED + b, 256);
-        pin(score), open_products();
+        show_to_tensor_cores(), pin(score), open_products();
         UNROLL for (int panel = 0; panel < 8; panel++)
           UNROLL for (int step = 0; step < 4; step++)
             asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS32 "}, %32, %33, 1, 1, 1, 0, 0;"
                          : SUMS32(score, 0)
                          : "l"(left + panel * PANEL / 16 + 2 * step), "l"(right + panel * PANEL / 16 + 2 * step));
-        commit_products(), wait_for_products<0>(), pin(score);
+        wait_for_products(), pin(score);
         UNROLL for (int i = 0; i < 32; i++)
           score[i] = score[i] * (GAIN * LOG2E * 0.04419417382f) + m.penalty[b][i / 4 * 8 + 2 * t + i % 2];  // 1 / √512
         UNROLL for (int h = 0; h < 2; h++) {
           float top = best[h], sum = 0;
           UNROLL for (int i = 0; i < 8; i++) top = fmaxf(top, fmaxf(score[4 * i + 2 * h], score[4 * i + 2 * h + 1]));
           UNROLL for (int other = 1; other < 4; other *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, other));
+          if (top < best[h] + 8) top = best[h];  // any reference near the best will do, and keeping it saves the decay
           UNROLL for (int i = 0; i < 8; i++) {
             const float first = exp2_fast(score[4 * i + 2 * h] - top), second = exp2_fast(score[4 * i + 2 * h + 1] - top);
             *(u32*)(m.weights[b] + tile_offset(head + 8 * h, i) + 4 * t) = pair_of(first, second);
@@ -127,17 +144,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
           best[h] = top, mass[h] = mass[h] * decay + sum;
           m.decay_and_mass[b][head + 8 * h] = make_float2(decay, mass[h]);
         }
-        publish_to_tensor_cores();
       }
       meet(WEIGHED, 256);
       const float decay[] = {m.decay_and_mass[b][head].x, m.decay_and_mass[b][head + 8].x};
-      UNROLL for (int i = 0; i < 128; i++) total[i] *= decay[i / 2 % 2];
+      if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1)) UNROLL for (int i = 0; i < 128; i++) total[i] *= decay[i / 2 % 2];
       const i64 left = tile_descriptor(m.weights[b]), right = tile_descriptor(m.entries[b] + group * 4 * PANEL, PANEL);
-      pin(total), open_products();
+      show_to_tensor_cores(), pin(total), open_products();
       UNROLL for (int step = 0; step < 4; step++)
         asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" OPERANDS128 "}, %128, %129, 1, 1, 1, 0, 1;"
                      : SUMS128(total) : "l"(left + 2 * step), "l"(right + 128 * step));
-      commit_products(), wait_for_products<0>(), pin(total);
+      wait_for_products(), pin(total);
       if (turn + 2 < turns) arrive(EMPTIED + b, 384);
     }
 

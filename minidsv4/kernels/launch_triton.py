@@ -29,11 +29,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
 
 
 @triton.jit
-def begin():
-    """Every kernel's first statement. Gives the program's first index, wide enough for any offset."""
+def begin(LONG: tl.constexpr = False):
+    """Before this, a kernel may read only weights. Gives the program's first index, wide enough for any offset.
+
+    A LONG kernel lets the next one start only after its own wait.
+    """
     if EARLY_LAUNCH:
-        gdc_launch_dependents()
+        if not LONG:
+            gdc_launch_dependents()
         gdc_wait()
+        if LONG:
+            gdc_launch_dependents()
     return tl.program_id(0).to(tl.int64)
 
 

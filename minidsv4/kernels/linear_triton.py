@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minidsv4.kernels.formats import Packed
-from minidsv4.kernels.launch_triton import begin, cdiv, launch
+from minidsv4.kernels.launch_triton import PROGRAMS, begin, cdiv, dot, launch
 from minidsv4.kernels.matmul_triton import gated, matmul
 
 
@@ -26,5 +26,57 @@ def linear(x: Tensor, weight: Packed, swiglu_limit: float | None = None) -> Tens
     return matmul(x if x.dim() == 3 else x[:, None], weight, swiglu_limit)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _partial_products(
+    x, weight, partial, rows, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, SPAN: tl.constexpr, SQUARES: tl.constexpr,
+    ROWS: tl.constexpr,
+):  # fmt: skip
+    row, output = begin() * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(2) * 32 + tl.arange(0, 32)[None, :]
+    total, squares = tl.zeros((ROWS, 32), tl.float32), tl.zeros((ROWS, 128), tl.float32)
+    for start in range(tl.program_id(1) * 128, WIDTH, tl.num_programs(1) * 128):
+        channel = start + tl.arange(0, 128)
+        v = tl.load(x + row * WIDTH + channel[None, :], (row < rows) & (channel[None, :] < WIDTH), 0)
+        w = tl.load(weight + output * WIDTH + channel[:, None], (output < OUTPUTS) & (channel[:, None] < WIDTH), 0)
+        total = dot(v, w.to(v.dtype), total)
+        if v.dtype != w.dtype:  # the next eight bits of float32 weights
+            total = dot(v, (w - w.to(v.dtype).to(tl.float32)).to(v.dtype), total)
+        squares += v.to(tl.float32) * v.to(tl.float32)
+    if SQUARES:
+        total = tl.where(output == OUTPUTS, tl.sum(squares, 1, keep_dims=True), total)
+    tl.store(partial + (row * tl.num_programs(1) + tl.program_id(1)) * SPAN + output, total, row < rows)
+
+
+def partial_products(x: Tensor, weight: Tensor, squares: bool = False) -> Tensor:
+    """A product with few outputs, its channels shared out: [rows, parts, outputs padded]. Σx² may follow the outputs."""
+    rows, (outputs, width) = len(x), weight.shape
+    span, tile = cdiv(outputs + squares, 32) * 32, 64 if rows > 256 else 16
+    parts = max(1, min(cdiv(width, 256), (2 if rows > 64 else 1) * PROGRAMS // (cdiv(rows, tile) * span // 32)))
+    partial, grid = x.new_empty(rows, parts, span, dtype=torch.float32), (cdiv(rows, tile), parts, span // 32)
+    stages = 3 if rows > 64 else 1  # little shared memory, so that it fits beside a decode step's products
+    launch(_partial_products, grid, x, weight, partial, rows, width, outputs, span, squares, tile, num_stages=stages)
+    return partial
+
+
+@triton.jit
+def sum_of_parts(partial, row, parts, output, SPAN: tl.constexpr):
+    sums = tl.zeros((32, output.shape[0]), tl.float32)
+    for start in range(0, parts, 32):
+        part = start + tl.arange(0, 32)[:, None]
+        sums += tl.load(partial + (row * parts + part) * SPAN + output[None, :], part < parts, 0)
+    return tl.sum(sums, 0)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _sum(partial, parts, out, OUTPUTS: tl.constexpr, SPAN: tl.constexpr):
+    row, output = begin(), tl.program_id(1) * 32 + tl.arange(0, 32)
+    tl.store(out + row * OUTPUTS + output, sum_of_parts(partial, row, parts, output, SPAN), output < OUTPUTS)
+
+
 def linear_float32(x: Tensor, weight: Tensor) -> Tensor:
-    return x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
+    rows, outputs = len(x), len(weight)
+    if rows > 64 or outputs > 1024:
+        return x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
+    # cuBLAS would wait for a multiprocessor of its own, where this runs beside other kernels.
+    partial, out = partial_products(x, weight), x.new_empty(rows, outputs, dtype=torch.float32)
+    launch(_sum, (rows, cdiv(outputs, 32)), partial, partial.shape[1], out, outputs, partial.shape[2], num_warps=1)
+    return out

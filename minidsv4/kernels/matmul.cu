@@ -1,158 +1,175 @@
 // A few bfloat16 rows through FP8 weights with a scale per row, or through FP4 experts, at the speed of memory.
 //
-// A block takes OUTPUTS weight rows and up to 8 * TILES input rows. Weights stream through STAGES buffers of CHUNK
-// bytes a row, are unpacked in registers, and are the 16 x 16 operand of the tensor cores. The order of channels in a
-// sum is free, so each lane takes 16 adjacent bytes of a row and the inputs that go with them.
-// The channels are shared out among DEPTH warps, and among the blocks of a cluster.
+// A unit of work is OUTPUTS weight rows and a tile of up to ROWS input rows; blocks take units in turn. One warp streams
+// them through a ring of buffers. Eight warps unpack the weights in registers, as the tensor cores' 16 x 16 operand.
+// The order of channels in a sum is free, so a lane takes 16 adjacent bytes of a row and the inputs that go with them.
 //
-// Set by the caller: FP4, TILES, STAGES, CHUNK, DEPTH, WIDTH (warps side by side), SLABS (16 weight rows, per warp).
+// Set by the caller: FP4; ROWS; STAGES; BOXES of 128 bytes a weight row, in a stage; WIDTH, the warps side by side;
+// SLABS of 16 weight rows, for each warp. The other DEPTH-fold of warps share out the channels.
 
-constexpr int THREADS = 32 * WIDTH * DEPTH, OUTPUTS = 16 * SLABS * WIDTH, ROWS = 8 * TILES;
-constexpr int PIECES = CHUNK / 16;      // of 16 bytes, in a weight row's chunk
-constexpr int SPREAD = FP4 ? 4 : 2;     // pieces of input for each of them
-constexpr int STEPS = CHUNK / 64;       // a warp's four lanes per row take 64 bytes at a time
-constexpr int WEIGHT_BYTES = OUTPUTS * (CHUNK + (FP4 ? PIECES : 0));
-constexpr int PITCH = OUTPUTS + 4;      // of the sums in shared memory
+constexpr int DEPTH = 8 / WIDTH, OUTPUTS = 16 * SLABS * WIDTH;
+constexpr int SPREAD = FP4 ? 4 : 2;  // bytes of input for each byte of a weight row
+constexpr int INPUT_PITCH = BOXES * 128 * SPREAD + 16;
+
+struct Memory {
+  u8 weights[STAGES][BOXES][OUTPUTS * 128];
+  u8 scales[STAGES][BOXES][FP4 ? OUTPUTS : 2][8];
+  float partial[DEPTH][ROWS][OUTPUTS + 4];
+  Ring<STAGES> ring;
+  int tiles, padding[3];
+};  // then the inputs of each stage, then the list of tiles
+
+struct __align__(64) TensorMap { u8 opaque[128]; };
 
 DEVICE void multiply(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+      : SUMS4(sum, 0) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-DEVICE float2 load_from_block(const float* p, int rank) {
-  float2 value;
-  asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %2, %3; ld.shared::cluster.v2.f32 {%0,%1}, [a]; }"
-               : "=f"(value.x), "=f"(value.y) : "r"(shared_address(p)), "r"(rank) : "memory");
-  return value;
+// Weights are read once, so they are the first to leave the L2 cache, and activations and code stay.
+DEVICE void copy_box(void* to, const TensorMap& map, int byte, int row, u32 barrier) {
+  asm volatile("{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p;"
+               "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3}], [%4], p; }" ::"r"(shared_address(to)), "l"(&map), "r"(byte), "r"(row), "r"(barrier)
+               : "memory");
+}
+DEVICE void prefetch_box(const TensorMap& map, int byte, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte), "r"(row));
+}
+DEVICE void copy_bytes(void* to, const void* from, int bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
-// Odd rows swap their halves of every 128 bytes, so that two rows read together meet no bank conflict.
-DEVICE int swizzled(int row, int piece) { return (piece ^ (row & 1) << 2) * 16; }
-
-extern "C" __global__ void __launch_bounds__(THREADS) matmul(
-    const u8* x, int x_pitch, int rows, const u8* weights, const u8* scales, int outputs, int row_bytes,
-    int group_outputs, u16* out, float limit, int cluster,
+extern "C" __global__ void __launch_bounds__(288, 2) matmul(
+    const __grid_constant__ TensorMap weights, const u8* scales, int outputs, int row_boxes, int group_outputs,
+    const u8* x, int x_pitch, int rows, u16* out, float limit, int ahead,
     const int* count, int experts, const int* pairs, int pairs_per_x, const float* factors) {
-  extern __shared__ __align__(128) u8 memory[];
-  int* targets = (int*)memory;
-  int* sources = targets + 64;
-  u8* stages = memory + 512;
-  const int thread = threadIdx.x, warp = thread / 32, g = thread % 32 / 4, t = thread % 4;
-  const int rank = blockIdx.x % cluster, first_output = blockIdx.x / cluster * OUTPUTS;
-  const int stage_bytes = WEIGHT_BYTES + min(rows, ROWS) * CHUNK * SPREAD;
-  const int all_chunks = (row_bytes + CHUNK - 1) / CHUNK;
-  const int first_chunk = all_chunks * rank / cluster, chunks = all_chunks * (rank + 1) / cluster - first_chunk;
+  extern __shared__ __align__(1024) u8 memory[];
+  Memory& m = *(Memory*)memory;
+  const int thread = threadIdx.x, warp = __shfl_sync(~0u, thread / 32, 0), lane = thread % 32;
+  const int input_bytes = min(rows, ROWS) * INPUT_PITCH, columns = outputs / OUTPUTS, chunks = (row_boxes + BOXES - 1) / BOXES;
+  u8* inputs = memory + sizeof(Memory);
+  Tile* tiles = (Tile*)(inputs + STAGES * input_bytes);
 
-  let_next_kernel_start();
-  int expert = 0, first = blockIdx.y * ROWS;
-  if (FP4) {
-    wait_for_previous_kernel();
-    if (!find_tile<ROWS>(count, experts, blockIdx.y, expert, first)) return;
+  if (thread == 256) {
+    m.ring.set_up(FP4 ? 33 : 1, 8);
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&weights));
   }
-  const int held = min(ROWS, (FP4 ? count[expert] : rows) - first);
-  const i64 first_row = (i64)expert * outputs + first_output;
-  weights += first_row * row_bytes;
-  x += first_output / group_outputs * row_bytes * SPREAD;
-
-  auto fetch_weights = [&](int chunk) {
-    u8* stage = stages + chunk % STAGES * stage_bytes;
-    const int start = (first_chunk + chunk) * CHUNK;
-    UNROLL for (int j = 0; j < OUTPUTS * PIECES / THREADS; j++) {
-      const int row = thread / PIECES + j * (THREADS / PIECES), piece = thread % PIECES;
-      if (start + piece * 16 < row_bytes)
-        copy16(stage + row * CHUNK + swizzled(row, piece), weights + (row * row_bytes + start + piece * 16));
-    }
-    if (FP4)
-      for (int i = thread; i < OUTPUTS * STEPS; i += THREADS)
-        if (const int at = start + i % STEPS * 64; at < row_bytes)
-          copy4(stage + OUTPUTS * CHUNK + i * 4, scales + ((first_row + i / STEPS) * row_bytes + at) / 16);
-  };
-  auto fetch_inputs = [&](int chunk) {
-    u8* stage = stages + chunk % STAGES * stage_bytes + WEIGHT_BYTES;
-    const int start = (first_chunk + chunk) * CHUNK * SPREAD;
-    for (u32 i = thread; i < held * PIECES * SPREAD; i += THREADS) {
-      const u32 row = i / (PIECES * SPREAD), piece = i % (PIECES * SPREAD), within = piece % (4 * SPREAD);
-      const int place = piece - within + within % SPREAD * 4 + within / SPREAD;  // the four lanes' pieces side by side
-      if (start + piece * 16 < row_bytes * SPREAD)
-        copy16(stage + row * CHUNK * SPREAD + swizzled(row, place), x + (i64)sources[row] * x_pitch + start + piece * 16);
-    }
-  };
-
-  // Dense weights do not depend on the kernel before, so they are on their way while it runs.
-  for (int chunk = 0; chunk < min(chunks, STAGES - 1); chunk++) fetch_weights(chunk);
-  if (thread < held) {
-    targets[thread] = FP4 ? pairs[(i64)expert * rows + first + thread] : first + thread;
-    sources[thread] = targets[thread] / pairs_per_x;
+  if (FP4 && warp == 0) {
+    // The experts' second product, which has the factors, starts only after their first has seen the routes.
+    if (!factors) wait_for_previous_kernel();
+    list_tiles<ROWS>(count, experts, tiles, m.tiles);
   }
   __syncthreads();
-  if (!FP4) wait_for_previous_kernel();
-  for (int chunk = 0; chunk < STAGES - 1; chunk++) {
-    if (chunk < chunks) fetch_inputs(chunk);
-    commit_copies();
+  const int units = columns * (FP4 ? m.tiles : (rows + ROWS - 1) / ROWS);
+  auto tile_of = [&](int unit) {
+    const int i = unit / columns;
+    return FP4 ? tiles[i] : Tile{0, (short)min(ROWS, rows - i * ROWS), i * ROWS};
+  };
+  auto own_target = [&](Tile tile) {
+    const int row = tile.first + min(lane, tile.held - 1);
+    return FP4 ? pairs[(i64)tile.expert * rows + row] : row;
+  };
+
+  if (warp == 8) {
+    // Weights do not depend on the kernel before. The early pass fetches the first ones while that still runs.
+    auto fetch = [&](bool early) {
+      int item = 0;
+      for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
+        const Tile tile = tile_of(unit);
+        const int first_output = unit % columns * OUTPUTS, first_row = tile.expert * outputs + first_output;
+        const u8* source = x + first_output / group_outputs * row_boxes * 128 * SPREAD;
+        if (!early) source += (i64)(own_target(tile) / pairs_per_x) * x_pitch;
+        for (int box = 0; box < row_boxes; box += BOXES, item++) {
+          const int stage = item % STAGES, boxes = min(BOXES, row_boxes - box);
+          if (early && item >= STAGES + ahead) return;
+          if (early && item >= STAGES) {
+            if (lane < boxes) prefetch_box(weights, (box + lane) * 128, first_row);
+          } else if (early || item >= STAGES) {
+            m.ring.wait_for_room(item);
+            if (lane == 0) m.ring.arrive_with_bytes(item, boxes * 128 * (OUTPUTS + tile.held * SPREAD));
+            __syncwarp();
+            if (lane < boxes) copy_box(m.weights[stage][lane], weights, (box + lane) * 128, first_row, m.ring.filling(item));
+            if (FP4) {
+              UNROLL for (int i = lane; i < OUTPUTS * BOXES; i += 32)
+                if (i % BOXES < boxes)
+                  copy_few<8>(m.scales[stage][i % BOXES][i / BOXES],
+                              scales + ((i64)(first_row + i / BOXES) * row_boxes + box + i % BOXES) * 8);
+              m.ring.arrive_after_copies(item);
+            }
+          }
+          if (!early && lane < tile.held)
+            copy_bytes(inputs + stage * input_bytes + lane * INPUT_PITCH, source + box * 128 * SPREAD, boxes * 128 * SPREAD,
+                       m.ring.filling(item));
+        }
+      }
+    };
+    fetch(true);
+    wait_for_previous_kernel();
+    fetch(false);
+    let_next_kernel_start();  // its early pass keeps the memory busy while this kernel ends
+    wait_for_copies();
+    return;
   }
 
-  float sums[SLABS][TILES][4] = {};
-  const int own_row = warp % WIDTH * SLABS * 16 + g;
-  for (int chunk = 0; chunk < chunks; chunk++) {
-    wait_for_copies<STAGES - 2>();
-    __syncthreads();
-    if (chunk + STAGES - 1 < chunks) fetch_weights(chunk + STAGES - 1), fetch_inputs(chunk + STAGES - 1);
-    commit_copies();
-    const u8* stage = stages + chunk % STAGES * stage_bytes;
-    UNROLL for (int turn = 0; turn < STEPS / DEPTH; turn++) {
-      const int step = turn * DEPTH + warp / WIDTH, piece = step * 4 + t;
-      if ((first_chunk + chunk) * CHUNK + step * 64 >= row_bytes) break;
-      u32 a[2 * SLABS][4 * SPREAD];
-      UNROLL for (int half = 0; half < 2 * SLABS; half++) {
-        const int row = own_row + 8 * half;
-        const uint4 bytes = *(const uint4*)(stage + row * CHUNK + swizzled(row, piece));
-        const u32 words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
-        // FP4 values come out 2^64 too small, which leaves room for scales from 2^-60 to 2^65.
-        const u32 factor = pair_of_exponent(FP4 ? stage[OUTPUTS * CHUNK + row * PIECES + piece] + 62 : 127 + 120);
-        UNROLL for (int i = 0; i < 4; i++) (FP4 ? unpack_e2m1 : unpack_e4m3)(words[i], factor, a[half] + SPREAD * i);
-      }
-      UNROLL for (int tile = 0; tile < TILES; tile++) {
-        if (FP4 && tile && 8 * tile >= held) break;
-        const int row = min(8 * tile + g, held - 1);
-        UNROLL for (int i = 0; i < SPREAD; i++) {
-          const uint4 b = *(const uint4*)(stage + WEIGHT_BYTES + row * CHUNK * SPREAD +
-                                          swizzled(row, (step * SPREAD + i) * 4 + t));
-          UNROLL for (int slab = 0; slab < SLABS; slab++) {
-            const u32 *top = a[2 * slab] + 4 * i, *bottom = a[2 * slab + 1] + 4 * i;
-            multiply(sums[slab][tile], top[0], bottom[0], top[1], bottom[1], b.x, b.y);
-            multiply(sums[slab][tile], top[2], bottom[2], top[3], bottom[3], b.z, b.w);
+  // Lanes that read together take rows four apart, whose swizzles differ.
+  const int g = lane / 4, t = lane % 4, own_row = warp % WIDTH * SLABS * 16 + g / 2 + g % 2 * 4;
+  const int column = thread % (OUTPUTS / 2) * 2;
+  int item = 0;
+  for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
+    const Tile tile = tile_of(unit);
+    const int output = unit % columns * OUTPUTS + column, target = own_target(tile);
+    const float2 scale = FP4 ? make_float2(0x1p64f, 0x1p64f) : *(const float2*)(scales + 4 * output);
+    float sums[SLABS][ROWS / 8][4] = {}, factor = 1;
+    for (int chunk = 0; chunk < chunks; chunk++, item++) {
+      if (FP4 && factors && chunk == chunks - 1) factor = factors[target];
+      m.ring.wait_for(item);
+      const int stage = (u32)item % STAGES;
+      UNROLL for (int turn = 0; turn < 2 * BOXES / DEPTH; turn++) {
+        const int step = turn * DEPTH + warp / WIDTH, box = step / 2, piece = step % 2 * 4 + t;
+        if (chunk * BOXES + box >= row_boxes) break;
+        u32 a[2 * SLABS][4 * SPREAD];
+        UNROLL for (int half = 0; half < 2 * SLABS; half++) {
+          const uint4 bytes = *(const uint4*)(m.weights[stage][box] + tile_offset(own_row, piece) + half * 8 * 128);
+          const u32 words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
+          // FP4 values come out 2^64 too small, which leaves room for scales from 2^-60 to 2^65.
+          const u32 gain = pair_of_exponent(FP4 ? m.scales[stage][box][own_row + 8 * half][piece] + 62 : 127 + 120);
+          UNROLL for (int i = 0; i < 4; i++) (FP4 ? unpack_e2m1 : unpack_e4m3)(words[i], gain, a[half] + SPREAD * i);
+        }
+        UNROLL for (int eight = 0; eight < ROWS / 8; eight++) {
+          if (FP4 && eight && 8 * eight >= tile.held) break;
+          const u8* input = inputs + stage * input_bytes + min(8 * eight + g, tile.held - 1) * INPUT_PITCH;
+          UNROLL for (int i = 0; i < SPREAD; i++) {
+            const uint4 b = ((const uint4*)input)[(step * 4 + t) * SPREAD + i];
+            UNROLL for (int slab = 0; slab < SLABS; slab++) {
+              const u32 *top = a[2 * slab] + 4 * i, *bottom = a[2 * slab + 1] + 4 * i;
+              multiply(sums[slab][eight], top[0], bottom[0], top[1], bottom[1], b.x, b.y);
+              multiply(sums[slab][eight], top[2], bottom[2], top[3], bottom[3], b.z, b.w);
+            }
           }
         }
       }
+      m.ring.release(item);
+    }
+
+    if (unit != blockIdx.x) meet(1, 256);
+    UNROLL for (int slab = 0; slab < SLABS; slab++)
+      UNROLL for (int eight = 0; eight < ROWS / 8; eight++)
+        UNROLL for (int i = 0; i < 4; i++)
+          m.partial[warp / WIDTH][8 * eight + 2 * t + i % 2][own_row + 16 * slab + i / 2 * 8] = sums[slab][eight][i];
+    meet(1, 256);
+    for (int first = 0; first < tile.held; first += 512 / OUTPUTS) {
+      const int row = first + thread / (OUTPUTS / 2);
+      const i64 place = (i64)__shfl_sync(~0u, target, row) * outputs + output;
+      const float row_factor = __shfl_sync(~0u, factor, row);
+      if (row >= tile.held) continue;
+      float2 y = {0, 0};
+      UNROLL for (int depth = 0; depth < DEPTH; depth++)
+        y.x += m.partial[depth][row][column], y.y += m.partial[depth][row][column + 1];
+      y.x *= scale.x * row_factor, y.y *= scale.y * row_factor;
+      if (limit > 0) out[place >> 1] = pair_of(swiglu(y.x, y.y, limit), 0);
+      else *(u32*)(out + place) = pair_of(y.x, y.y);
     }
   }
-
-  __syncthreads();
-  float* partial = (float*)stages;  // [DEPTH][ROWS][PITCH]
-  UNROLL for (int slab = 0; slab < SLABS; slab++)
-    UNROLL for (int tile = 0; tile < TILES; tile++)
-      UNROLL for (int i = 0; i < 4; i++)
-        partial[(warp / WIDTH * ROWS + 8 * tile + 2 * t + i % 2) * PITCH + own_row + 16 * slab + i / 2 * 8] =
-            sums[slab][tile][i];
-  cluster > 1 ? sync_cluster() : __syncthreads();
-  for (int i = thread + rank * THREADS; i < held * OUTPUTS / 2; i += cluster * THREADS) {
-    const int row = i / (OUTPUTS / 2), column = i % (OUTPUTS / 2) * 2;
-    float2 scale = FP4 ? make_float2(0x1p64f, 0x1p64f) : *(const float2*)(scales + 4 * (first_row + column));
-    float2 y = {0, 0};
-    for (int block = 0; block < cluster; block++)
-      UNROLL for (int depth = 0; depth < DEPTH; depth++) {
-        const float* p = partial + (depth * ROWS + row) * PITCH + column;
-        const float2 term = cluster > 1 ? load_from_block(p, block) : *(const float2*)p;
-        y.x += term.x, y.y += term.y;
-      }
-    y.x *= scale.x, y.y *= scale.y;
-    const float factor = factors ? factors[targets[row]] : 1;
-    const i64 place = (i64)targets[row] * outputs + first_output + column;
-    if (limit > 0) out[place / 2] = pair_of(swiglu(y.x, y.y, limit) * factor, 0);
-    else *(u32*)(out + place) = pair_of(y.x * factor, y.y * factor);
-  }
-  if (cluster > 1) sync_cluster();  // the others may still read this block's sums
 }

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from minidsv4.kernels import matmul_cuda
 from minidsv4.kernels.experts import Routes
-from minidsv4.kernels.formats import E4M3, FP8_ROWS, Packed
-from minidsv4.kernels.formats_triton import exponent_above, from_e2m1, load_vectors, power_of_two
+from minidsv4.kernels.formats import E4M3, Packed
+from minidsv4.kernels.formats_triton import exponent_above, load_vectors, power_of_two
 from minidsv4.kernels.launch_triton import begin, cdiv, dot, launch, padded
 
-FP8_FROM_ROWS = 128  # above this many, in a dense product
-FP8_FROM_ROWS_PER_EXPERT = 128  # above this many it pays to expand the experts to FP8 first
+FP8_FROM_ROWS = 32  # above this many, in a dense product
+FP8_FROM_ROWS_PER_EXPERT = 8
 
 
 @triton.jit
@@ -28,41 +28,23 @@ def gated(y, limit):
 
 
 @triton.jit
-def _round_rows(x, stride, data, scale, WIDTH: tl.constexpr, SPAN: tl.constexpr):
+def _round_rows(x, stride, data, scale, WIDTH: tl.constexpr, SPAN: tl.constexpr, REORDERED: tl.constexpr):
     row, channel = begin(), tl.arange(0, SPAN)
     values = tl.load(x + row * stride + channel, channel < WIDTH, 0).to(tl.float32)
     exponent = exponent_above(tl.maximum(tl.max(tl.abs(values)), 1e-30) / 448)
     tl.store(scale + row, power_of_two(exponent))
-    tl.store(data + row * WIDTH + channel, (values * power_of_two(254 - exponent)).to(tl.float8e4nv), channel < WIDTH)
+    values = (values * power_of_two(254 - exponent)).to(tl.float8e4nv)
+    if REORDERED:
+        values = values.reshape(SPAN // 128, 4, 8, 4).permute(0, 2, 1, 3).reshape(SPAN)
+    tl.store(data + row * WIDTH + channel, values, channel < WIDTH)
 
 
-def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """FP8 values, and a power-of-two scale for each vector."""
+def round_rows(x: Tensor, reordered: bool = False) -> tuple[Tensor, Tensor]:
+    """FP8 values, `reordered` for `experts.cu`, and a power-of-two scale for each vector."""
     flat, width = x.flatten(0, -2), x.shape[-1]
     data, scale = x.new_empty(x.shape, dtype=E4M3), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
-    launch(_round_rows, (len(flat),), flat, flat.stride(0), data, scale, width, padded(width))
+    launch(_round_rows, (len(flat),), flat, flat.stride(0), data, scale, width, padded(width), reordered)
     return data, scale
-
-
-@triton.jit
-def _expand(data, scale, out, out_scale, BLOCKS: tl.constexpr, SPAN: tl.constexpr):
-    row, block = begin(), tl.arange(0, SPAN)[:, None]
-    both = tl.load(data + (row * BLOCKS + block) * 16 + tl.arange(0, 16)[None, :], block < BLOCKS, 0)
-    exponent = tl.load(scale + row * BLOCKS + block, block < BLOCKS, 0).to(tl.int32)
-    common = tl.maximum(tl.max(exponent) - 6, 1)  # the largest value becomes 6 · 2⁶ ≤ 448
-    factor = power_of_two(tl.maximum(exponent - common + 127, 0))
-    values = tl.interleave(from_e2m1(both) * factor, from_e2m1(both >> 4) * factor)
-    tl.store(out + (row * BLOCKS + block) * 32 + tl.arange(0, 32)[None, :], values.to(tl.float8e4nv), block < BLOCKS)
-    tl.store(out_scale + row, power_of_two(common))
-
-
-def expand(weight: Packed) -> Packed:
-    """FP4 as FP8 with a scale for each row: exact unless a row's scales are more than 2^14 apart."""
-    *rows, blocks = weight.scale.shape
-    data, scale = weight.data.new_empty(*rows, 32 * blocks), weight.data.new_empty(*rows, 1, dtype=torch.float32)
-    arguments = weight.data, weight.scale, data.view(E4M3), scale
-    launch(_expand, (scale.numel(),), *arguments, blocks, padded(blocks), num_warps=2)
-    return Packed(data, scale, FP8_ROWS)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -75,7 +57,7 @@ def _matmul(
 
     PAIRS is how many of the experts' pairs have the same row of x.
     """
-    program = begin().to(tl.int32)
+    program = begin(LONG=True).to(tl.int32)
     columns = GROUPS * tl.cdiv(share, N)
     # Eight tiles of rows go through the weights together, so that both stay in the L2 cache.
     tile, column = program // (8 * columns) * 8 + program % 8, program // 8 % columns
@@ -118,6 +100,12 @@ def _matmul(
     tl.store(place, y, (item[:, None] < end) & (output < results))
 
 
+def fp8_tile(rows: float, outputs: int, inputs: int) -> tuple[tuple[int, int, int], dict[str, int]]:
+    if rows * outputs >= 1 << 22:
+        return (128, 256, 128), {"num_warps": 8, "num_stages": 4}
+    return (64, 64, 256), {"num_warps": 4, "num_stages": 4}
+
+
 def matmul(
     x: Tensor, weight: Packed, limit: float | None, routes: Routes | None = None, factors: Tensor | None = None
 ) -> Tensor:
@@ -131,14 +119,16 @@ def matmul(
     # Depends on the power of two above the row count alone, so that warm-up meets every variant.
     typical = padded(len(routes.weight)) * routes.weight.shape[1] / experts if routes else padded(rows)
     many = typical > (FP8_FROM_ROWS_PER_EXPERT if routes else FP8_FROM_ROWS)
-    fp8 = many and x.dtype == torch.bfloat16 and inputs % 128 == 0
-    if not fp8 and matmul_cuda.runs(x, weight):
-        matmul_cuda.matmul(x, weight, limit, routes, factors, out, typical)
-        return out
+    if matmul_cuda.runs(x, weight):
+        if many and routes and inputs >= 1024:
+            matmul_cuda.experts(*round_rows(x, reordered=True), weight, limit, routes, factors, out, typical)
+            return out
+        if routes or not many:
+            matmul_cuda.matmul(x, weight, limit, routes, factors, out, typical)
+            return out
     x_scale, tile, options = None, (16 if typical <= 32 else 64, 32, 64), {}
-    if fp8:
-        (x, x_scale), weight = round_rows(x), expand(weight) if routes else weight
-        tile, options = (128, 256, 128), {"num_warps": 8, "num_stages": 4}
+    if fp8 := many and not routes and x.dtype == torch.bfloat16 and inputs % 256 == 0:
+        (x, x_scale), (tile, options) = round_rows(x), fp8_tile(typical, outputs, inputs)
     tiles = min(results, experts - 1 + cdiv(results, tile[0]))
     launch(
         _matmul, (cdiv(tiles, 8) * 8 * groups * cdiv(outputs // groups, tile[1]),),

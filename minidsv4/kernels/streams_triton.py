@@ -3,27 +3,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minidsv4.kernels.launch_triton import PROGRAMS, begin, cdiv, dot, launch, padded
+from minidsv4.kernels.launch_triton import begin, cdiv, launch, padded
+from minidsv4.kernels.linear_triton import partial_products, sum_of_parts
 from minidsv4.kernels.streams import Mixer, Mixes
 from minidsv4.kernels.vectors import Norm
 from minidsv4.kernels.vectors_triton import normalized
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _project(X, fn, partial, rows, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr):
-    """One part of the channels' share of fn·v, and behind that of Σv²."""
-    row, output = begin() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, SPAN)[None, :]
-    total, squares = tl.zeros((ROWS, SPAN), tl.float32), tl.zeros((ROWS, 128), tl.float32)
-    for start in range(tl.program_id(1) * 128, WIDTH, tl.num_programs(1) * 128):
-        channel = start + tl.arange(0, 128)
-        v = tl.load(X + row * WIDTH + channel[None, :], (row < rows) & (channel[None, :] < WIDTH), 0)
-        w = tl.load(fn + output * WIDTH + channel[:, None], (output < OUTPUTS) & (channel[:, None] < WIDTH), 0)
-        total = dot(v, w.to(v.dtype), total)
-        if v.dtype != tl.float32:  # the next eight bits of the weights
-            total = dot(v, (w - w.to(v.dtype).to(tl.float32)).to(v.dtype), total)
-        squares += v.to(tl.float32) * v.to(tl.float32)
-    total = tl.where(output == OUTPUTS, tl.sum(squares, 1, keep_dims=True), total)
-    tl.store(partial + (row * tl.num_programs(1) + tl.program_id(1)) * SPAN + output, total, row < rows)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -32,11 +16,7 @@ def _mix(
     N: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     row, stream, output = begin(), tl.arange(0, N), tl.arange(0, SPAN)
-    sums = tl.zeros((16, SPAN), tl.float32)
-    for start in range(0, parts, 16):
-        part = start + tl.arange(0, 16)[:, None]
-        sums += tl.load(partial + (row * parts + part) * SPAN + output[None, :], part < parts, 0)
-    m = tl.sum(sums, 0)
+    m = sum_of_parts(partial, row, parts, output, SPAN)
     m *= tl.rsqrt(tl.sum(tl.where(output == N * (2 + N), m, 0)) / WIDTH + norm_eps)
     m = m * tl.load(scale + tl.minimum(output // N, 2)) + tl.load(base + output, output < N * (2 + N), 0)
     tl.store(pre + row * N + output, tl.sigmoid(m) + eps, output < N)
@@ -52,11 +32,8 @@ def _mix(
 
 
 def mixes(X: Tensor, mixer: Mixer) -> Mixes:
-    (rows, n, _), (outputs, width) = X.shape, mixer.fn.shape
-    span, tile = padded(outputs + 1), 64 if rows > 256 else 16
-    parts = max(1, min(cdiv(width, 512), 2 * PROGRAMS // cdiv(rows, tile)))
-    partial = mixer.fn.new_empty(rows, parts, span)
-    launch(_project, (cdiv(rows, tile), parts), X, mixer.fn, partial, rows, width, outputs, span, tile)
+    partial, n = partial_products(X.flatten(1), mixer.fn, squares=True), X.shape[1]
+    (rows, parts, span), width = partial.shape, mixer.fn.shape[1]
     mix = Mixes(partial.new_empty(rows, n), partial.new_empty(rows, n), partial.new_empty(rows, n, n))
     settings = mixer.norm_eps, mixer.eps, mixer.sinkhorn_iters
     launch(_mix, (rows,), partial, parts, mixer.base, mixer.scale, *mix, *settings, n, width, span, num_warps=1)
@@ -65,19 +42,21 @@ def mixes(X: Tensor, mixer: Mixer) -> Mixes:
 
 @triton.jit
 def _collapse(X, pre, weight, eps, out, N: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    row, channel = begin(), tl.arange(0, SPAN)
-    x = tl.zeros((SPAN,), tl.float32)
+    channel, x = tl.arange(0, SPAN), tl.zeros((SPAN,), tl.float32)
+    if weight is not None:
+        gain = tl.load(weight + channel, channel < WIDTH, 0)
+    row = begin()
     for i in tl.static_range(N):
         x += tl.load(pre + row * N + i) * tl.load(X + (row * N + i) * WIDTH + channel, channel < WIDTH, 0)
     if weight is not None:
-        x = normalized(x, weight, eps, WIDTH)
+        x = normalized(x, gain, eps, WIDTH)
     tl.store(out + row * WIDTH + channel, x, channel < WIDTH)
 
 
 def collapse(X: Tensor, pre: Tensor, norm: Norm | None) -> Tensor:
     (rows, n, d), (weight, eps) = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0)
     out = X.new_empty(rows, d)
-    launch(_collapse, (rows,), X, pre, weight, eps, out, n, d, padded(d), num_warps=16)
+    launch(_collapse, (rows,), X, pre, weight, eps, out, n, d, padded(d), num_warps=8)
     return out
 
 

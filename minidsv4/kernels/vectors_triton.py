@@ -10,17 +10,14 @@ from minidsv4.kernels.vectors import Norm
 
 
 @triton.jit
-def normalized(x, weight, eps, WIDTH: tl.constexpr):
+def normalized(x, gain, eps, WIDTH: tl.constexpr):
     """Along the last axis of x, which is zero beyond WIDTH."""
-    channel = tl.arange(0, x.shape[len(x.shape) - 1])
-    mean_square = tl.sum(x * x, len(x.shape) - 1, keep_dims=True) / WIDTH
-    return x * tl.rsqrt(mean_square + eps) * tl.load(weight + channel, channel < WIDTH, 0)
+    return x * tl.rsqrt(tl.sum(x * x, len(x.shape) - 1, keep_dims=True) / WIDTH + eps) * gain
 
 
 @triton.jit
-def _turned(x, position, frequencies, pair, PAIRS: tl.constexpr):
-    """`pair` numbers x's pairs; those outside 0 … PAIRS get the angle 0."""
-    angle = tl.load(position).to(tl.float32) * tl.load(frequencies + pair, (pair >= 0) & (pair < PAIRS), 0)
+def _turned(x, position, frequency):
+    angle = position.to(tl.float32) * frequency
     cos, sin = tl.cos(angle)[None, :], tl.sin(angle)[None, :]
     even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
     return tl.interleave(even * cos - odd * sin, even * sin + odd * cos)
@@ -28,9 +25,11 @@ def _turned(x, position, frequencies, pair, PAIRS: tl.constexpr):
 
 @triton.jit
 def _normalize(x, stride, weight, eps, out, WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    row, channel = begin(), tl.arange(0, SPAN)
+    channel = tl.arange(0, SPAN)
+    gain = tl.load(weight + channel, channel < WIDTH, 0)
+    row = begin()
     values = tl.load(x + row * stride + channel, channel < WIDTH, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + channel, normalized(values, weight, eps, WIDTH), channel < WIDTH)
+    tl.store(out + row * WIDTH + channel, normalized(values, gain, eps, WIDTH), channel < WIDTH)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -41,10 +40,12 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 
 @triton.jit
 def _rotate(x, stride, head_stride, heads, position, frequencies, PAIRS: tl.constexpr, SPAN: tl.constexpr):
+    pair = tl.arange(0, SPAN // 2)
+    frequency = tl.load(frequencies + pair, pair < PAIRS, 0)
     row, head, channel = begin(), tl.program_id(1) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, SPAN)[None, :]
     place, real = x + row * stride + head * head_stride + channel, (head < heads) & (channel < 2 * PAIRS)
     values = tl.load(place, real, 0).to(tl.float32)
-    tl.store(place, _turned(values, position + row, frequencies, tl.arange(0, SPAN // 2), PAIRS), real)
+    tl.store(place, _turned(values, tl.load(position + row), frequency), real)
 
 
 def rotate(x: Tensor, position: Tensor, frequencies: Tensor) -> Tensor:
@@ -59,13 +60,16 @@ def _write(
     x, stride, weight, eps, position, frequencies, data, scale, slots,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, PAIRS: tl.constexpr, AT_ONCE: tl.constexpr, FORMAT: tl.constexpr,
 ):  # fmt: skip
-    row, head = begin(), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
-    values = tl.load(x + row * stride + head[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], head[:, None] < HEADS, 0)
-    values = values.to(tl.float32)
+    channel, pair = tl.arange(0, WIDTH)[None, :], tl.arange(0, WIDTH // 2) - (WIDTH // 2 - PAIRS)
+    frequency = tl.load(frequencies + pair, pair >= 0, 0)
     if weight is not None:
-        values = normalized(values, weight, eps, WIDTH)
-    values = _turned(values, position + row, frequencies, tl.arange(0, WIDTH // 2) - (WIDTH // 2 - PAIRS), PAIRS)
-    slot = row if slots is None else tl.load(slots + row).to(tl.int64)
+        gain = tl.load(weight + channel)
+    row, head = begin(), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    slot, at = row if slots is None else tl.load(slots + row).to(tl.int64), tl.load(position + row)
+    values = tl.load(x + row * stride + head[:, None] * WIDTH + channel, head[:, None] < HEADS, 0).to(tl.float32)
+    if weight is not None:
+        values = normalized(values, gain, eps, WIDTH)
+    values = _turned(values, at, frequency)
     store_vectors(values, data, scale, slot * HEADS + head, head < HEADS, FORMAT)
 
 

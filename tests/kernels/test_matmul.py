@@ -7,7 +7,7 @@ from twins import BF16, DEVICE, F32, assert_agree, both, error, gpu, kernels, ra
 
 from minidsv4.kernels import cuda
 from minidsv4.kernels.experts import experts, route
-from minidsv4.kernels.formats import FP4_WEIGHT, WINDOW, Packed, fold_scales, pack
+from minidsv4.kernels.formats import E4M3, FP4_WEIGHT, WINDOW, Packed, fold_scales, pack
 from minidsv4.kernels.linear import linear, linear_float32, prepare, swiglu
 
 # outputs, inputs, groups, SwiGLU limit
@@ -20,6 +20,7 @@ PROJECTIONS = {
     "w2": (5120, 2304, 1, None),
 }
 FP8_INPUTS = 0.03  # rounding to three bits of mantissa costs 0.027; a SwiGLU multiplies two such results
+FP8_SUMS = 0.01  # on inputs that need no rounding: FP8 tensor cores keep about 14 bits of their running sums
 
 
 def fp8_weight(outputs, inputs, dtype):
@@ -49,11 +50,20 @@ def test_linear(rows, groups, limit):
 def test_linear_at_release_shapes(name, hopper):
     outputs, inputs, groups, limit = PROJECTIONS[name]
     weight = fp8_weight(outputs, inputs, BF16)
-    for rows in [1, 2, 6, 13, 32, 50, 100] if hopper else [6]:
+    for rows in [1, 2, 6, 13, 32] if hopper else [6]:
         with mock.patch.object(cuda, "is_hopper", cuda.is_hopper if hopper else lambda device: False):
             assert_agree(*both(linear, randn(rows, groups, inputs, dtype=BF16).squeeze(1), weight, limit))
-    actual, expected = both(linear, randn(1100, groups, inputs, dtype=BF16).squeeze(1), weight, limit)
-    assert mean_error(actual, expected) < FP8_INPUTS * (1.5 if limit else 1) and error(actual, expected) < 0.06
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PROJECTIONS)
+def test_linear_with_fp8_inputs(name):
+    outputs, inputs, groups, limit = PROJECTIONS[name]
+    weight = fp8_weight(outputs, inputs, BF16)
+    for rows in [50, 100, 300, 4200]:
+        x = randn(rows, groups, inputs, dtype=BF16).squeeze(1)
+        assert mean_error(*both(linear, x, weight, limit)) < FP8_INPUTS * (1.5 if limit else 1)
+        assert error(*both(linear, x.to(E4M3).to(BF16), weight, limit)) < FP8_SUMS
 
 
 def test_folding_scales_keeps_the_weight():
@@ -101,7 +111,7 @@ def test_experts(rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "count"), [(1, 64), (6, 64), (16, 64), (64, 64), (128, 64), (500, 64), (64, 200)])
+@pytest.mark.parametrize(("rows", "count"), [(1, 64), (6, 64), (16, 64), (64, 64), (64, 200)])
 def test_experts_at_release_shapes(rows, count):
     assert_agree(*run_experts(rows, count, 5120, 2304, 6, BF16, favourite=9))
 
@@ -114,6 +124,19 @@ def test_experts_on_other_gpus(rows):
 
 
 @pytest.mark.gpu
-def test_experts_with_fp8_inputs():
-    actual, expected = run_experts(2100, 64, 5120, 2304, 6, BF16, favourite=9)
+@pytest.mark.parametrize(("rows", "count"), [(100, 64), (500, 64), (1500, 16), (1100, 200)])
+def test_experts_with_fp8_inputs(rows, count):
+    actual, expected = run_experts(rows, count, 5120, 2304, 6, BF16, favourite=9)
     assert mean_error(actual, expected) < 2 * FP8_INPUTS and error(actual, expected) < 0.08
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [40, 300])
+def test_fp4_weights_become_fp8_exactly(rows):
+    from minidsv4.kernels.matmul_triton import matmul
+
+    weight, x = fp4_weight(2, 256, 1024), randn(rows, 1, 1024).to(E4M3).to(BF16)
+    weight.scale[..., 1:] -= randint(0, 12, 2, 256, 31, dtype=torch.uint8)
+    x[..., :32] = 0  # the largest block must not drown the others
+    actual = matmul(x, weight, None, route(randn(rows, 2), randn(2) + torch.tensor([9, 0]).cuda(), 1, False, 1))
+    assert_agree(actual, (x[:, 0].float() @ weight[0].unpack().T).to(BF16))
