@@ -40,7 +40,7 @@ def make_cases(rng: random.Random, count: int, text: bool, grammars: bool) -> li
     stems, cases = [rng.choices(range(20, 500), k=400) for _ in range(4)], []
     for _ in range(count):
         prompt = rng.choice(stems)[: rng.choice([0, 20, 90, 400])] + rng.choices(range(20, 500), k=rng.randint(1, 60))
-        body = {"temperature": 0, "return_token_ids": True, "max_tokens": rng.choice([1, 8, 30, 120])}
+        body = {"temperature": 0, "return_token_ids": True, "max_tokens": rng.choice([1, 8, 8, 30, 30, 100, 300])}
         extras: list[dict[str, Any]] = [{}, {"ignore_eos": True}, {"frequency_penalty": 0.5}]
         body |= rng.choice(
             extras + [{"stop": ["e", "\n"]}] * text + [{"response_format": SCHEMA}] * (text and grammars)
@@ -111,7 +111,7 @@ async def metrics(http: httpx.AsyncClient) -> dict[str, float]:
 
 
 async def soak(args: argparse.Namespace, flags: list[str]) -> bool:
-    flags = [args.model, *(EXACT if args.compare else []), "--kv-cache-tokens", "2048", *flags]
+    flags = [args.model, *(EXACT if args.compare else []), "--kv-cache-tokens", "1024", *flags]
     cases = make_cases(random.Random(args.seed), args.cases, args.text, args.grammars)
     lone: list[list[int] | None] = [None] * len(cases)
     if args.compare:

@@ -88,6 +88,8 @@ def row_masks(step: Step, state: DeviceState) -> dict[int, bytes]:
         places = state.length[line] + torch.arange(1, step.decodes[0].most, device=state.device)
         for index, (count, *tokens) in enumerate(torch.cat([rows, state.tokens[line, places]], 1).tolist()):
             counts[index], proposals[index] = count, tokens[: count - 1]
+    else:
+        counts[0] += step.proposals  # whichever decodes have them, they come before the prefills' rows
     masks, first = {}, 0
     for span, count, proposed in zip(step.spans, counts, proposals, strict=True):
         if count and (matcher := span.request.matcher):

@@ -1,15 +1,15 @@
 """`LLM.generate`, with the penalties, biases and grammars that it reaches in the sampler."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 from collections import Counter
 
-import jsonschema
 import pytest
 import torch
-from helpers import CHECKPOINT
+from helpers import CHECKPOINT, QUICK
 from serving import BRIEF, SMALL, SMALL_OPTIONS, SMOLLM, TOKENIZER, WEATHER
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -92,9 +92,19 @@ def test_presence_frequency_and_bias_follow_openais_formula(plain, monkeypatch):
         assert token == max(bias, key=lambda t: own[t] + bias[t] - 0.7 * counts[t] - 1.1 * (counts[t] > 0))
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_speculation_changes_no_penalised_or_constrained_answer(plain, monkeypatch, overlap):
-    """Proposals are the right tokens with a few wrong ones, so that runs of every length are accepted."""
+@pytest.mark.parametrize("grammars", [False, True])
+@pytest.mark.parametrize(
+    ("device", "overlap"), [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=pytest.mark.gpu)]
+)
+def test_speculation_changes_no_penalised_or_constrained_answer(monkeypatch, device, overlap, grammars):
+    """Proposals are the right tokens with a few wrong ones, so that runs of every length are accepted.
+
+    With three requests at once, the second grammar is prefilled in a step whose decodes have proposals and no grammar.
+    """
+    if grammars and device == "cuda":
+        pytest.importorskip("llguidance")
+    model, options = (SMALL, SMALL_OPTIONS) if device == "cpu" else (QUICK, {"kv_cache_dtype": "float32"})
+    options = options | {"dtype": "float32", "enforce_eager": True, "kv_cache_tokens": 1024, "max_num_seqs": 3}
     common = {"max_tokens": 40, "seed": 3}
     params = [
         SamplingParams(**common, logit_bias=FEW, frequency_penalty=0.5, presence_penalty=-0.3, temperature=0),
@@ -104,14 +114,16 @@ def test_speculation_changes_no_penalised_or_constrained_answer(plain, monkeypat
         SamplingParams(**common, stop=["e"]),  # takes over a line with penalties
         SamplingParams(**common),
     ]
+    params = [own for own in params if grammars or not own.grammar]
+    plain = LLM(model, **options, speculative="off")
     prompts = [[200 + index, 7, 8] for index in range(len(params))]
     expected = [plain.generate(prompt, own)[0] for prompt, own in zip(prompts, params, strict=True)]
-    llm = LLM(SMALL, **SMALL_OPTIONS, num_speculative_tokens=2, max_num_seqs=4)
+    llm = LLM(model, **options, num_speculative_tokens=2)
     state, propose = llm.engine.runner.state, llm.engine.runner.state.propose
 
     def scripted(lines, tokens, counts):
         for line, row in zip(lines, tokens, strict=True):
-            answer, start = expected[state.tokens[line, 0] - 200], int(state.length[line]) + 1
+            answer, start = expected[int(state.tokens[line, 0]) - 200], int(state.length[line]) + 1
             for k, token in enumerate((answer.prompt_token_ids + answer.token_ids)[start : start + len(row)]):
                 row[k] = token + ((start + k) % 7 == 0)
         propose(lines, tokens, counts)
@@ -121,4 +133,4 @@ def test_speculation_changes_no_penalised_or_constrained_answer(plain, monkeypat
     llm.engine.overlap = overlap
     assert llm.generate(prompts, params) == expected
     assert llm.engine.counters.accepted_tokens > llm.engine.counters.drafts
-    jsonschema.validate(json.loads(expected[1].text), WEATHER)
+    assert not grammars or re.fullmatch("[a-f]{5,12}", expected[3].text)
