@@ -47,7 +47,7 @@ class Bench:
     def _decode(self, case: str, batch: int, **options: Any) -> None:
         llm, timer = self.start(**options)
         self.seconds[case] = timer.decode(batch)
-        distinct = floors.distinct_experts(llm.engine.runner, lambda: timer.once(batch, SHORT_CONTEXT, 12), steps=8)
+        distinct = floors.distinct_experts(llm.engine.runner, lambda: timer.once(batch, SHORT_CONTEXT, 20), steps=15)
         size, main = floors.decode_bytes(llm.engine.runner, distinct), distinct[-llm.engine.config.num_hidden_layers :]
         note = f"{size / 1e9:.1f} GB, {sum(main) / len(main):.1f} distinct experts a layer"
         report(case, self.seconds[case], size / self.bandwidth, note)

@@ -15,7 +15,7 @@ from minidsv4.model import deepseek_v41
 from minidsv4.model.deepseek_v41 import DeepseekV41, Layer
 
 # Looked up or read in part, or reached another way.
-NOT_READ_WHOLE = {"embed", "markov_embed", "table", "classes", "w1_w3", "w2", "model", "weights", "config", "backend"}
+NOT_READ_WHOLE = {"embed", "markov_embed", "table", "classes", "routed", "model", "weights", "config", "backend"}
 
 
 def _seconds(operation: Callable[[], object]) -> float:
@@ -38,7 +38,7 @@ def _weights(part: Any) -> Iterable[Tensor]:
     """Those that every step reads whole."""
     if isinstance(part, Tensor | Packed):
         yield part if isinstance(part, Tensor) else part.data
-    elif isinstance(part, list | dict):
+    elif isinstance(part, list | tuple | dict):
         for item in part.values() if isinstance(part, dict) else part:
             yield from _weights(item)
     elif hasattr(part, "__dict__"):
@@ -50,21 +50,21 @@ def _bytes(part: Any) -> int:
 
 
 def _expert_bytes(layer: Layer) -> int:
-    return layer.ffn.w1_w3[0].nbytes + layer.ffn.w2[0].nbytes
+    return sum(stack[0].nbytes for stack in layer.ffn.routed)
 
 
 def distinct_experts(runner: Runner, work: Callable[[], object], steps: int) -> list[float]:
-    """For each layer, the drafter's first: the mean over the last `steps` of `work`, which runs without graphs."""
+    """For each layer, the drafter's first: the median over the last `steps` of `work`, which runs without graphs."""
     counts: dict[int, list[Tensor]] = {}
 
-    def counted(logits: Tensor, bias: Tensor, *settings: Any) -> Routes:
-        routes = route(logits, bias, *settings)
-        counts.setdefault(id(bias), []).append(routes.count.count_nonzero())
+    def counted(x: Tensor, gate: Tensor, *settings: Any) -> Routes:
+        routes = route(x, gate, *settings)
+        counts.setdefault(id(gate), []).append(routes.count.count_nonzero())
         return routes
 
     with mock.patch.object(deepseek_v41, "route", counted), runner.without_graphs():
         work()
-    return [float(torch.stack(counts[id(layer.ffn.bias)][-steps:]).float().mean()) for layer in _layers(runner)]
+    return [float(torch.stack(counts[id(layer.ffn.gate)][-steps:]).float().median()) for layer in _layers(runner)]
 
 
 def _layers(runner: Runner) -> list[Layer]:

@@ -12,8 +12,9 @@ DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" :::
 
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 
-DEVICE void copy16(const void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+DEVICE void copy16(const void* to, const void* from, bool wanted = true) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(
+                   shared_address(to)), "l"(from), "r"((int)wanted) : "memory");
 }
 template <int BYTES>
 DEVICE void copy_few(const void* to, const void* from) {
@@ -56,7 +57,7 @@ DEVICE void unpack_e2m1(u32 word, u32 factor, u32* pairs) {
 
 DEVICE float swiglu(float gate, float up, float limit) {
   gate = fminf(gate, limit);
-  return gate / (1 + expf(-gate)) * fminf(fmaxf(up, -limit), limit);
+  return gate * __fdividef(1, 1 + __expf(-gate)) * fminf(fmaxf(up, -limit), limit);
 }
 
 // Rows first ... first + held of one expert.
@@ -70,7 +71,7 @@ template <int SIZE>
 DEVICE void list_tiles(const int* count, int experts, Tile* tiles, int& total) {
   const int lane = threadIdx.x % 32, share = (experts + 31) / 32, end = min(experts, (lane + 1) * share);
   int own = 0;
-  for (int e = lane * share; e < end; e++) own += (count[e] + SIZE - 1) / SIZE;
+  _Pragma("unroll 2") for (int e = lane * share; e < end; e++) own += (count[e] + SIZE - 1) / SIZE;
   int through = own;
   UNROLL for (int step = 1; step < 32; step *= 2) {
     const int earlier = __shfl_up_sync(~0u, through, step);
@@ -78,8 +79,8 @@ DEVICE void list_tiles(const int* count, int experts, Tile* tiles, int& total) {
   }
   if (lane == 31) total = through;
   tiles += through - own;
-  for (int e = lane * share; e < end; e++)
-    for (int first = 0; first < count[e]; first += SIZE) *tiles++ = {(short)e, (short)min(SIZE, count[e] - first), first};
+  _Pragma("unroll 1") for (int e = lane * share; e < end; e++)
+    _Pragma("unroll 1") for (int first = 0; first < count[e]; first += SIZE) *tiles++ = {(short)e, (short)min(SIZE, count[e] - first), first};
 }
 
 // A ring of buffers between those who fetch and those who compute. Item i goes through buffer i % STAGES.

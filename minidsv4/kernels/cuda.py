@@ -102,7 +102,7 @@ def multiprocessors() -> int:
     return int(torch.cuda.get_device_properties().multi_processor_count)
 
 
-def even_share(units: int, per_multiprocessor: int) -> int:
-    """The fewest blocks that finish `units` in as few turns as all that fit would."""
-    turns = -(-units // (per_multiprocessor * multiprocessors()))
+def even_share(units: int) -> int:
+    """The fewest blocks that finish `units` in as few turns as one on each multiprocessor would."""
+    turns = -(-units // multiprocessors())
     return -(-units // turns)

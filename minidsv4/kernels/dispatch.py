@@ -33,11 +33,11 @@ def fused(twin: Callable[Concatenate[Tensor, P], T]) -> Callable[Concatenate[Ten
 
 
 @functools.cache
-def _lane(index: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream()
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream(priority=-1)
 
 
-def beside(lane: int, operation: Callable[..., T], x: Tensor, *args: Any) -> Callable[[], T]:
+def beside(operation: Callable[..., T], x: Tensor, *args: Any) -> Callable[[], T]:
     """Start `operation(x, *args)` next to whatever follows. Call the result to wait for it.
 
     Only inside a graph: elsewhere the host's time for two more events is worth more than the overlap.
@@ -45,7 +45,7 @@ def beside(lane: int, operation: Callable[..., T], x: Tensor, *args: Any) -> Cal
     if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         result = operation(x, *args)
         return lambda: result
-    stream = _lane(lane)
+    stream = _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         result = operation(x, *args)

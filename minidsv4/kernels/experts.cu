@@ -5,11 +5,13 @@
 // also applies the block's scale relative to the row's largest. That is exact unless they are more than 2^14 apart.
 // A lane's 16 bytes are one scale's block, so the caller reorders each 128 inputs as the tensor cores then need them.
 //
-// Set by the caller: GATED, ROWS, STAGES, and BLOCKS on one multiprocessor. A row has more than STAGES * 128 channels.
+// Set by the caller: GATED, and how many PAIRS have the same input row. A row has more than STAGES * 128 channels.
 
-struct Unit {
+constexpr int ROWS = 256, STAGES = 5;
+
+struct __align__(16) Unit {
   int2 target_and_factor[ROWS];
-  int exponent[128];  // each weight row's largest
+  u8 exponent[128];  // of each weight row's largest scale
 };
 
 struct Memory {
@@ -35,6 +37,8 @@ DEVICE void compute(Memory& m, const Unit& unit, int item, int chunks, int held,
   float sums[32 * PARTS] = {};
   m.ring.wait_for(item);
   const int exponent[] = {unit.exponent[row], unit.exponent[row + 1]};
+  // While one warpgroup converts, the other keeps the tensor cores busy. Converting ahead is unsafe: the assembler
+  // would reuse the registers that a running product still reads.
   for (const int end = item + chunks; item < end; item++) {
     const int stage = (u32)item % STAGES;
     m.ring.wait_for(item);
@@ -75,9 +79,9 @@ DEVICE void compute(Memory& m, const Unit& unit, int item, int chunks, int held,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(384, BLOCKS) experts(
-    const u8* weights, const u8* scales, int outputs, int inputs, const u8* x, const float* x_scales, int rows,
-    u8* out, float limit, const int* count, int experts, const int* pairs, int pairs_per_x, const float* factors) {
+extern "C" __global__ void __launch_bounds__(384, 1) experts(
+    const u8* weights, const u8* scales, const u8* exponents, int outputs, int inputs, const u8* x, const float* x_scales, int rows,
+    u8* out, float limit, const int* count, int experts, const int* pairs, const float* factors) {
   extern __shared__ __align__(1024) u8 memory[];
   Memory& m = *(Memory*)memory;
   Tile* tiles = (Tile*)(memory + sizeof(Memory));
@@ -100,45 +104,48 @@ extern "C" __global__ void __launch_bounds__(384, BLOCKS) experts(
       work(tiles[index / columns], index % columns * 128, m.units[turn % 2], turn * chunks);
   };
   if (group < 2) {
-    if (BLOCKS == 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
     return for_each_unit([&](Tile tile, int first_output, const Unit& unit, int item) {
       const int parts = __shfl_sync(~0u, (tile.held + 63) / 64, 0);
-      if (ROWS == 64 || parts == 1) compute<1>(m, unit, item, chunks, tile.held, out, outputs, first_output, limit);
+      if (parts == 1) compute<1>(m, unit, item, chunks, tile.held, out, outputs, first_output, limit);
       else if (parts == 2) compute<2>(m, unit, item, chunks, tile.held, out, outputs, first_output, limit);
       else if (parts == 3) compute<3>(m, unit, item, chunks, tile.held, out, outputs, first_output, limit);
       else compute<4>(m, unit, item, chunks, tile.held, out, outputs, first_output, limit);
     });
   }
 
-  if (BLOCKS == 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
   for_each_unit([&](Tile tile, int first_output, Unit& unit, int item) {
     const i64 first_row = (i64)tile.expert * outputs + first_output;
     const int* targets = pairs + (i64)tile.expert * rows + tile.first;
     const u8* own_weights = weights + (first_row + thread / 4) * (inputs / 2) + thread % 4 * 16;
     const u8* own_scales = scales + (first_row + thread) * (inputs / 32);
-    u32 sources[ROWS / 16], largest = 0;
+    u32 sources[ROWS / 16];
     UNROLL for (int i = 0; i < ROWS / 16; i++) sources[i] = targets[min(16 * i + thread / 8, tile.held - 1)];
-    for (int i = thread; i < tile.held; i += 128) {
-      const int target = targets[i];
-      const float factor = x_scales[target / pairs_per_x] * (factors ? factors[target] : 1);
-      unit.target_and_factor[i] = make_int2(target, __float_as_int(factor));
+    int2 results[2];  // needed only at the unit's end, so nothing waits for them now
+    float row_scales[2];
+    UNROLL for (int i = 0; i < 2; i++) results[i].x = targets[min(thread + 128 * i, tile.held - 1)];
+    UNROLL for (int i = 0; i < 2; i++) {
+      row_scales[i] = x_scales[results[i].x / PAIRS];
+      results[i].y = __float_as_int(factors ? factors[results[i].x] : 1);
     }
-    _Pragma("unroll 20") for (int i = 0; i < chunks; i++) largest = __vmaxu4(largest, __ldg((const u32*)own_scales + i));
-    largest = __vmaxu4(largest, largest >> 16);
-    unit.exponent[thread] = __vmaxu4(largest, largest >> 8) & 255;
-    UNROLL for (int i = 0; i < ROWS / 16; i++) sources[i] = sources[i] / pairs_per_x * inputs + thread % 8 * 16;
-    __threadfence_block();
-    for (int chunk = 0; chunk < chunks; chunk++) {
+    UNROLL for (int i = 0; i < ROWS / 16; i++) sources[i] = sources[i] / PAIRS * inputs + thread % 8 * 16;
+    auto fetch = [&](int chunk) {
       const int stage = (u32)(item + chunk) % STAGES;
       m.ring.wait_for_room(item + chunk);
       UNROLL for (int i = 0; i < 4; i++)
         copy16(m.weights[stage][32 * i] + thread * 16, own_weights + (16 * i * inputs + 64 * chunk));
       copy_few<4>(m.scales[stage][thread], own_scales + 4 * chunk);
       UNROLL for (int i = 0; i < ROWS / 16; i++)
-        if (16 * i + thread / 8 < tile.held)
-          copy16(m.inputs[stage] + tile_offset(thread / 8, thread % 8) + i * 16 * 128, x + 128 * chunk + sources[i]);
+        copy16(m.inputs[stage] + tile_offset(thread / 8, thread % 8) + i * 16 * 128, x + 128 * chunk + sources[i], 16 * i < tile.held);
       m.ring.arrive_after_copies(item + chunk);
-    }
+    };
+    if (thread < 8) copy16(unit.exponent + 16 * thread, exponents + first_row + 16 * thread);
+    for (int chunk = 0; chunk < 4; chunk++) fetch(chunk);
+    UNROLL for (int i = 0; i < 2; i++)
+      unit.target_and_factor[thread + 128 * i] = {results[i].x, __float_as_int(__int_as_float(results[i].y) * row_scales[i])};
+    __threadfence_block();
+    for (int chunk = 4; chunk < chunks; chunk++) fetch(chunk);
   });
   let_next_kernel_start();
   wait_for_copies();

@@ -3,20 +3,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minidsv4.kernels.experts import Routes
-from minidsv4.kernels.formats import Packed
+from minidsv4.kernels.experts import Expert, Routes
 from minidsv4.kernels.launch_triton import begin, launch
+from minidsv4.kernels.linear_triton import in_parts, linear, sum_of_parts
 from minidsv4.kernels.matmul_triton import matmul
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts"])
 def _choose(
-    logits, bias, factor, chosen, weights, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, NORMALIZED: tl.constexpr
-):
+    logits, parts, bias, factor, chosen, weights,
+    EXPERTS: tl.constexpr, SPAN: tl.constexpr, PER_ROW: tl.constexpr, NORMALIZED: tl.constexpr,
+):  # fmt: skip
     expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
     merit = tl.load(bias + expert, expert < EXPERTS, 0)
     row = begin()
-    x = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0)
+    x = sum_of_parts(logits, row, parts, expert, SPAN)
     e = tl.exp(-tl.abs(x))
     # softplus, by a series where 1 + e would lose digits
     score = tl.sqrt(tl.maximum(x, 0) + tl.where(e < 0.02, e * (1 - e * (0.5 - e * (1 / 3 - e * 0.25))), tl.log(1 + e)))
@@ -44,16 +45,21 @@ def _gather(chosen, rows, total, count, pairs, SPAN: tl.constexpr):
     tl.store(count + expert, found)
 
 
-def route(logits: Tensor, bias: Tensor, per_row: int, normalized: bool, factor: float) -> Routes:
-    rows, experts = logits.shape
+def route(x: Tensor, gate: Tensor, bias: Tensor, per_row: int, normalized: bool, factor: float) -> Routes:
+    logits, rows, experts = in_parts(x, gate), len(x), len(gate)
     chosen = logits.new_empty(rows, per_row, dtype=torch.int32)
     routes = Routes(logits.new_empty(rows, per_row), chosen.new_empty(experts), chosen.new_empty(experts, rows))
-    launch(_choose, (rows,), logits, bias, factor, chosen, routes.weight, experts, per_row, normalized, num_warps=1)
+    arguments = logits, logits.shape[1], bias, factor, chosen, routes.weight, experts, logits.shape[2]
+    launch(_choose, (rows,), *arguments, per_row, normalized, num_warps=1 if experts <= 64 else 4)
     span, warps = (4096, 16) if rows > 64 else (128, 1)
     launch(_gather, (experts,), chosen, rows, rows * per_row, routes.count, routes.pairs, span, num_warps=warps)
     return routes
 
 
-def experts(x: Tensor, routes: Routes, gate_up: Packed, down: Packed, limit: float) -> Tensor:
-    hidden = matmul(x[:, None], gate_up, limit, routes)
-    return matmul(hidden[:, None], down, None, routes, routes.weight).unflatten(0, routes.weight.shape)
+def experts(x: Tensor, routes: Routes, routed: Expert, shared: Expert, limit: float) -> tuple[Tensor, Tensor]:
+    # The shared expert must go first: its weights arrive while the routes are made, and the routed products,
+    # which read the routes before they wait for the kernel before them, cannot start until it has.
+    common = linear(linear(x, shared.gate_up, limit), shared.down)
+    hidden = matmul(x[:, None], routed.gate_up, limit, routes)
+    y = matmul(hidden[:, None], routed.down, None, routes, routes.weight)
+    return y.unflatten(0, routes.weight.shape), common[:, None]

@@ -55,6 +55,11 @@ class Packed:
     def nbytes(self) -> int:
         return self.data.nbytes + self.scale.nbytes
 
+    @functools.cached_property
+    def largest_scale(self) -> Tensor:
+        """Of each row of a weight."""
+        return self.scale.amax(-1)
+
     def unpack(self) -> Tensor:
         """The values, in float32."""
         if self.format == PLAIN:

@@ -121,6 +121,11 @@ def _best(
     row = begin()
     scores, shortlist, out = scores + row * stride, shortlist + row * stride, out + row * MOST
     end = tl.load(count + row).to(tl.int32)
+    if end <= MOST:
+        every = tl.arange(0, triton.next_power_of_2(MOST))
+        entry = _entries(every, every < end, row, blocks, BLOCKS, SIZE)
+        tl.store(out + every, tl.where(every < end, entry, -1), every < MOST)
+        return
     listed = end > SPAN
     if listed:
         # Fold the row into SPAN maxima. Whatever is below the best MOST of those cannot win: list the rest.
@@ -146,8 +151,6 @@ def _best(
         index = taken + tl.cumsum(wins.to(tl.int32)) - 1
         tl.store(out + index, _entries(place, wins, row, blocks, BLOCKS, SIZE), wins & (index < MOST))
         taken, room = taken + tl.sum(wins.to(tl.int32)), room - tl.sum(tied)
-    index = tl.arange(0, SPAN)
-    tl.store(out + index, -1, (index >= taken) & (index < MOST))
 
 
 def best(scores: Tensor, count: Tensor, among: Candidates | None, out: Tensor) -> None:

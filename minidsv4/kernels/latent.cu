@@ -6,12 +6,13 @@
 constexpr int PANEL = 64 * 128;  // bytes of 64 rows with 64 channels
 constexpr float LOG2E = 1.44269504f, NOTHING = -1e30f;
 constexpr float GAIN = 256;  // entries are unpacked this much too small, so that every scale fits a bfloat16
+constexpr float SCALE = GAIN * LOG2E * 0.04419417382f;  // 1 / √512
 enum Barrier { FILLED = 1, EMPTIED = 3, WEIGHED = 5 };
 
 struct Memory {
   u8 queries[8 * PANEL], entries[2][8 * PANEL], weights[2][PANEL];
-  float2 decay_and_mass[2][64];
-  float penalty[2][64];
+  float decay[2][64], share[64];
+  u16 present[2][4];  // a bit for each entry
 };
 
 // What a lane holds of a tile: of two entries, every fourth piece of 16 bytes among 256 bytes.
@@ -53,9 +54,12 @@ DEVICE void unpack(const Share& share, u8* tile, int key, int quarter) {
     }
 }
 
-DEVICE float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+// A warp's sums for its 16 heads and 16 channels, into two pieces of a tile. The factors are for a lane's two heads.
+DEVICE void store_pairs(u8* tile, int piece, const float* s, float first, float second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(
+                   tile + tile_offset(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16, piece + threadIdx.x / 16 % 2))),
+               "r"(pair_of(s[0] * first, s[1] * first)), "r"(pair_of(s[2] * second, s[3] * second)),
+               "r"(pair_of(s[4] * first, s[5] * first)), "r"(pair_of(s[6] * second, s[7] * second)) : "memory");
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) latent(
@@ -68,6 +72,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
   const i64 first_head = blockIdx.x * 64ll, row = blockIdx.x / (heads / 64);
   const int part = blockIdx.y, parts = gridDim.y, window_tiles = (window + 63) / 64;
   const int turns = (window_tiles + (selected + 63) / 64 - part + parts - 1) / parts;
+  const float sink = part ? NOTHING : sinks[first_head % heads + warp * 16 + lane / 4 + lane % 2 * 8] * LOG2E;
   let_next_kernel_start();
   wait_for_previous_kernel();
 
@@ -90,11 +95,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
       const int tile = part + turn * parts, b = turn % 2;
       const bool last = half || tile >= window_tiles;
       const Share share = coming;
-      const float penalty[] = {slot[0] >= 0 ? 0 : 2 * NOTHING, slot[1] >= 0 ? 0 : 2 * NOTHING};
+      const u32 present = __ballot_sync(~0u, (lane < 8 ? slot[0] : slot[1]) >= 0);
       if (last) UNROLL for (int k = 0; k < 2; k++) slot[k] = next[k], next[k] = slot_of(tile + 2 * parts, k);
       coming = fetch_from(tile + last * parts, !last, slot);
       if (turn >= 2 && !half) meet(EMPTIED + b, 384);
-      m.penalty[b][key] = penalty[0], m.penalty[b][key + 8] = penalty[1];
+      m.present[b][warp] = present;
       if (tile >= window_tiles) unpack<true>(share, m.entries[b], key, lane / 8);
       else unpack<false>(share, m.entries[b] + half * 4 * PANEL, key, lane / 8);
       if (last) arrive(FILLED + b, 256);
@@ -108,8 +113,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
     const int head = warp * 16 + lane / 4, t = lane % 4;
     float total[128] = {}, best[2], mass[2];
     UNROLL for (int h = 0; h < 2; h++) {
-      best[h] = part ? NOTHING : fmaxf(sinks[first_head % heads + head + 8 * h] * LOG2E, NOTHING);
-      mass[h] = best[h] > NOTHING ? 1 : 1e-30f;
+      best[h] = fmaxf(__shfl_sync(~0u, sink, h, 4), NOTHING);
+      mass[h] = best[h] > NOTHING ? 0.25f : 1e-30f;  // four lanes keep a head's mass between them
     }
     wait_for_copies();
     meet(WEIGHED, 256);
@@ -120,6 +125,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
         float score[32] = {};
         const i64 left = tile_descriptor(m.queries), right = tile_descriptor(m.entries[b]);
         meet(FILLED + b, 256);
+        const i64 present = *(const i64*)m.present[b];
         show_to_tensor_cores(), pin(score), open_products();
         UNROLL for (int panel = 0; panel < 8; panel++)
           UNROLL for (int step = 0; step < 4; step++)
@@ -127,26 +133,28 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
                          : SUMS32(score, 0)
                          : "l"(left + panel * PANEL / 16 + 2 * step), "l"(right + panel * PANEL / 16 + 2 * step));
         wait_for_products(), pin(score);
-        UNROLL for (int i = 0; i < 32; i++)
-          score[i] = score[i] * (GAIN * LOG2E * 0.04419417382f) + m.penalty[b][i / 4 * 8 + 2 * t + i % 2];  // 1 / √512
-        UNROLL for (int h = 0; h < 2; h++) {
-          float top = best[h], sum = 0;
-          UNROLL for (int i = 0; i < 8; i++) top = fmaxf(top, fmaxf(score[4 * i + 2 * h], score[4 * i + 2 * h + 1]));
-          UNROLL for (int other = 1; other < 4; other *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, other));
-          if (top < best[h] + 8) top = best[h];  // any reference near the best will do, and keeping it saves the decay
-          UNROLL for (int i = 0; i < 8; i++) {
-            const float first = exp2_fast(score[4 * i + 2 * h] - top), second = exp2_fast(score[4 * i + 2 * h + 1] - top);
-            *(u32*)(m.weights[b] + tile_offset(head + 8 * h, i) + 4 * t) = pair_of(first, second);
-            sum += first + second;
+        if (~present) UNROLL for (int i = 0; i < 32; i++)
+          if (!(present >> 2 * t >> i / 4 * 8 + i % 2 & 1)) score[i] = NOTHING;
+        float top[] = {NOTHING, NOTHING}, decay[] = {1, 1};
+        UNROLL for (int i = 0; i < 32; i++) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], score[i]);
+        // Any reference near the best score will do, and keeping it saves the decay.
+        if (__any_sync(~0u, top[0] * SCALE > best[0] + 8 || top[1] * SCALE > best[1] + 8))
+          UNROLL for (int h = 0; h < 2; h++) {
+            UNROLL for (int other = 1; other < 4; other *= 2) top[h] = fmaxf(top[h], __shfl_xor_sync(~0u, top[h], other));
+            top[h] = fmaxf(top[h] * SCALE, best[h]);
+            decay[h] = exp2f(best[h] - top[h]), best[h] = top[h], mass[h] *= decay[h];
           }
-          UNROLL for (int other = 1; other < 4; other *= 2) sum += __shfl_xor_sync(~0u, sum, other);
-          const float decay = exp2_fast(best[h] - top);
-          best[h] = top, mass[h] = mass[h] * decay + sum;
-          m.decay_and_mass[b][head + 8 * h] = make_float2(decay, mass[h]);
+        UNROLL for (int i = 0; i < 32; i++) score[i] = exp2f(score[i] * SCALE - best[i / 2 % 2]), mass[i / 2 % 2] += score[i];
+        UNROLL for (int i = 0; i < 4; i++) store_pairs(m.weights[b], 2 * i, score + 8 * i, 1, 1);
+        m.decay[b][head] = decay[0], m.decay[b][head + 8] = decay[1];
+        if (turn == turns - 1) UNROLL for (int h = 0; h < 2; h++) {
+          UNROLL for (int other = 1; other < 4; other *= 2) mass[h] += __shfl_xor_sync(~0u, mass[h], other);
+          m.share[head + 8 * h] = GAIN / mass[h];
+          if (log_mass) log_mass[(first_head + head + 8 * h) * parts + part] = (best[h] + log2f(mass[h])) / LOG2E;
         }
       }
       meet(WEIGHED, 256);
-      const float decay[] = {m.decay_and_mass[b][head].x, m.decay_and_mass[b][head + 8].x};
+      const float decay[] = {m.decay[b][head], m.decay[b][head + 8]};
       if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1)) UNROLL for (int i = 0; i < 128; i++) total[i] *= decay[i / 2 % 2];
       const i64 left = tile_descriptor(m.weights[b]), right = tile_descriptor(m.entries[b] + group * 4 * PANEL, PANEL);
       show_to_tensor_cores(), pin(total), open_products();
@@ -159,14 +167,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
 
     // Through the queries' memory, so that whole lines go out.
     u8* staged = m.queries + group * 4 * PANEL;
-    UNROLL for (int h = 0; h < 2; h++) {
-      const float factor = GAIN / m.decay_and_mass[(turns - 1) % 2][head + 8 * h].y;
-      UNROLL for (int i = 0; i < 32; i++)
-        *(u32*)(staged + i / 8 * PANEL + tile_offset(head + 8 * h, i % 8) + 4 * t) =
-            pair_of(total[4 * i + 2 * h] * factor, total[4 * i + 2 * h + 1] * factor);
-      if (log_mass && group == 0 && t == 0)
-        log_mass[(first_head + head + 8 * h) * parts + part] = (best[h] + __log2f(mass[h])) / LOG2E;
-    }
+    const float share[] = {m.share[head], m.share[head + 8]};
+    UNROLL for (int i = 0; i < 16; i++) store_pairs(staged + i / 4 * PANEL, i % 4 * 2, total + 8 * i, share[0], share[1]);
     __syncwarp();
     UNROLL for (int i = warp * 16; i < warp * 16 + 16; i++)
       *(uint4*)(out + ((first_head + i) * parts + part) * 1024 + group * 512 + lane * 16) =

@@ -3,9 +3,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minidsv4.kernels.formats import Packed
+from minidsv4.kernels.formats import E4M3, FP8_ROWS, Packed
 from minidsv4.kernels.launch_triton import PROGRAMS, begin, cdiv, dot, launch
-from minidsv4.kernels.matmul_triton import gated, matmul
+from minidsv4.kernels.matmul_triton import gated, matmul, round_rows
 
 
 @triton.jit
@@ -23,6 +23,10 @@ def swiglu(x: Tensor, limit: float) -> Tensor:
 
 
 def linear(x: Tensor, weight: Packed, swiglu_limit: float | None = None) -> Tensor:
+    if len(x) > 128 and x.dim() == 2 and weight.format == FP8_ROWS and len(weight.data) % 16 == 0:
+        data, scale = round_rows(x)
+        y = torch._scaled_mm(data, weight.data.view(E4M3).T, scale, weight.scale.T, None, None, x.dtype, True)
+        return y if swiglu_limit is None else swiglu(y, swiglu_limit)
     return matmul(x if x.dim() == 3 else x[:, None], weight, swiglu_limit)
 
 
@@ -50,9 +54,9 @@ def partial_products(x: Tensor, weight: Tensor, squares: bool = False) -> Tensor
     """A product with few outputs, its channels shared out: [rows, parts, outputs padded]. Σx² may follow the outputs."""
     rows, (outputs, width) = len(x), weight.shape
     span, tile = cdiv(outputs + squares, 32) * 32, 64 if rows > 256 else 16
-    parts = max(1, min(cdiv(width, 256), (2 if rows > 64 else 1) * PROGRAMS // (cdiv(rows, tile) * span // 32)))
+    parts = max(1, min(cdiv(width, 256), (2 if rows > 256 else 1) * PROGRAMS // (cdiv(rows, tile) * span // 32)))
     partial, grid = x.new_empty(rows, parts, span, dtype=torch.float32), (cdiv(rows, tile), parts, span // 32)
-    stages = 3 if rows > 64 else 1  # little shared memory, so that it fits beside a decode step's products
+    stages = 3 if rows > 256 else 1  # little shared memory, so that it fits beside a decode step's products
     launch(_partial_products, grid, x, weight, partial, rows, width, outputs, span, squares, tile, num_stages=stages)
     return partial
 
@@ -62,7 +66,7 @@ def sum_of_parts(partial, row, parts, output, SPAN: tl.constexpr):
     sums = tl.zeros((32, output.shape[0]), tl.float32)
     for start in range(0, parts, 32):
         part = start + tl.arange(0, 32)[:, None]
-        sums += tl.load(partial + (row * parts + part) * SPAN + output[None, :], part < parts, 0)
+        sums += tl.load(partial + (row * parts + part) * SPAN + output[None, :], (part < parts) & (output < SPAN), 0)
     return tl.sum(sums, 0)
 
 
@@ -72,11 +76,17 @@ def _sum(partial, parts, out, OUTPUTS: tl.constexpr, SPAN: tl.constexpr):
     tl.store(out + row * OUTPUTS + output, sum_of_parts(partial, row, parts, output, SPAN), output < OUTPUTS)
 
 
+def in_parts(x: Tensor, weight: Tensor) -> Tensor:
+    """Float32 terms [rows, parts, outputs or more] whose sum is the product."""
+    if len(x) <= 64 and len(weight) <= 1024:  # cuBLAS would wait for a multiprocessor of its own
+        return partial_products(x, weight)
+    return (x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32))[:, None]
+
+
 def linear_float32(x: Tensor, weight: Tensor) -> Tensor:
-    rows, outputs = len(x), len(weight)
-    if rows > 64 or outputs > 1024:
-        return x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
-    # cuBLAS would wait for a multiprocessor of its own, where this runs beside other kernels.
-    partial, out = partial_products(x, weight), x.new_empty(rows, outputs, dtype=torch.float32)
-    launch(_sum, (rows, cdiv(outputs, 32)), partial, partial.shape[1], out, outputs, partial.shape[2], num_warps=1)
+    (rows, parts, span), outputs = (partial := in_parts(x, weight)).shape, len(weight)
+    if (parts, span) == (1, outputs):
+        return partial[:, 0]
+    out = partial.new_empty(rows, outputs)
+    launch(_sum, (rows, cdiv(outputs, 32)), partial, parts, out, outputs, span, num_warps=1)
     return out

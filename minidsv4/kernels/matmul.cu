@@ -1,8 +1,10 @@
 // A few bfloat16 rows through FP8 weights with a scale per row, or through FP4 experts, at the speed of memory.
 //
 // A unit of work is OUTPUTS weight rows and a tile of up to ROWS input rows; blocks take units in turn. One warp streams
-// them through a ring of buffers. Eight warps unpack the weights in registers, as the tensor cores' 16 x 16 operand.
+// the weights through a ring of buffers, and three the inputs. Eight warps unpack the weights in registers, as the tensor cores' 16 x 16 operand.
 // The order of channels in a sum is free, so a lane takes 16 adjacent bytes of a row and the inputs that go with them.
+// A block fills its multiprocessor's shared memory, most of it while the kernels before it still run.
+// So the experts' routes must be older than the last long kernel.
 //
 // Set by the caller: FP4; ROWS; STAGES; BOXES of 128 bytes a weight row, in a stage; WIDTH, the warps side by side;
 // SLABS of 16 weight rows, for each warp. The other DEPTH-fold of warps share out the channels.
@@ -33,17 +35,14 @@ DEVICE void copy_box(void* to, const TensorMap& map, int byte, int row, u32 barr
                " [%0], [%1, {%2, %3}], [%4], p; }" ::"r"(shared_address(to)), "l"(&map), "r"(byte), "r"(row), "r"(barrier)
                : "memory");
 }
-DEVICE void prefetch_box(const TensorMap& map, int byte, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte), "r"(row));
-}
 DEVICE void copy_bytes(void* to, const void* from, int bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(to)), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
-extern "C" __global__ void __launch_bounds__(288, 2) matmul(
+extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
     const __grid_constant__ TensorMap weights, const u8* scales, int outputs, int row_boxes, int group_outputs,
-    const u8* x, int x_pitch, int rows, u16* out, float limit, int ahead,
+    const u8* x, int x_pitch, int rows, u16* out, float limit,
     const int* count, int experts, const int* pairs, int pairs_per_x, const float* factors) {
   extern __shared__ __align__(1024) u8 memory[];
   Memory& m = *(Memory*)memory;
@@ -53,73 +52,70 @@ extern "C" __global__ void __launch_bounds__(288, 2) matmul(
   Tile* tiles = (Tile*)(inputs + STAGES * input_bytes);
 
   if (thread == 256) {
-    m.ring.set_up(FP4 ? 33 : 1, 8);
+    m.ring.set_up(FP4 ? 36 : 4, 8);
     asm volatile("prefetch.tensormap [%0];" ::"l"(&weights));
   }
-  if (FP4 && warp == 0) {
-    // The experts' second product, which has the factors, starts only after their first has seen the routes.
-    if (!factors) wait_for_previous_kernel();
-    list_tiles<ROWS>(count, experts, tiles, m.tiles);
-  }
+  if (FP4 && warp == 0) list_tiles<ROWS>(count, experts, tiles, m.tiles);
   __syncthreads();
   const int units = columns * (FP4 ? m.tiles : (rows + ROWS - 1) / ROWS);
-  auto tile_of = [&](int unit) {
-    const int i = unit / columns;
-    return FP4 ? tiles[i] : Tile{0, (short)min(ROWS, rows - i * ROWS), i * ROWS};
+  auto for_each_unit = [&](auto work) {
+    for (int unit = blockIdx.x, i = unit / columns, column = unit % columns; unit < units; unit += gridDim.x) {
+      work(FP4 ? tiles[i] : Tile{0, (short)min(ROWS, rows - i * ROWS), i * ROWS}, column * OUTPUTS);
+      for (column += gridDim.x; column >= columns; column -= columns) i++;
+    }
   };
-  auto own_target = [&](Tile tile) {
-    const int row = tile.first + min(lane, tile.held - 1);
+  auto target_of = [&](Tile tile, int row) {
+    row = tile.first + min(row, tile.held - 1);
     return FP4 ? pairs[(i64)tile.expert * rows + row] : row;
   };
+  int item = 0;
 
   if (warp == 8) {
-    // Weights do not depend on the kernel before. The early pass fetches the first ones while that still runs.
-    auto fetch = [&](bool early) {
-      int item = 0;
-      for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
-        const Tile tile = tile_of(unit);
-        const int first_output = unit % columns * OUTPUTS, first_row = tile.expert * outputs + first_output;
-        const u8* source = x + first_output / group_outputs * row_boxes * 128 * SPREAD;
-        if (!early) source += (i64)(own_target(tile) / pairs_per_x) * x_pitch;
-        for (int box = 0; box < row_boxes; box += BOXES, item++) {
-          const int stage = item % STAGES, boxes = min(BOXES, row_boxes - box);
-          if (early && item >= STAGES + ahead) return;
-          if (early && item >= STAGES) {
-            if (lane < boxes) prefetch_box(weights, (box + lane) * 128, first_row);
-          } else if (early || item >= STAGES) {
-            m.ring.wait_for_room(item);
-            if (lane == 0) m.ring.arrive_with_bytes(item, boxes * 128 * (OUTPUTS + tile.held * SPREAD));
-            __syncwarp();
-            if (lane < boxes) copy_box(m.weights[stage][lane], weights, (box + lane) * 128, first_row, m.ring.filling(item));
-            if (FP4) {
-              UNROLL for (int i = lane; i < OUTPUTS * BOXES; i += 32)
-                if (i % BOXES < boxes)
-                  copy_few<8>(m.scales[stage][i % BOXES][i / BOXES],
-                              scales + ((i64)(first_row + i / BOXES) * row_boxes + box + i % BOXES) * 8);
-              m.ring.arrive_after_copies(item);
-            }
-          }
-          if (!early && lane < tile.held)
-            copy_bytes(inputs + stage * input_bytes + lane * INPUT_PITCH, source + box * 128 * SPREAD, boxes * 128 * SPREAD,
-                       m.ring.filling(item));
-        }
+    for_each_unit([&](Tile tile, int first_output) {
+      const int first_row = tile.expert * outputs + first_output;
+      const u8* own_scales = scales + ((i64)first_row + lane) * row_boxes * 8;
+      for (int box = 0; box < row_boxes; box += BOXES, item++) {
+        const int stage = (u32)item % STAGES, boxes = min(BOXES, row_boxes - box);
+        m.ring.wait_for_room(item);
+        if (lane == 0) m.ring.arrive_with_bytes(item, boxes * 128 * OUTPUTS);
+        __syncwarp();
+        if (lane < boxes) copy_box(m.weights[stage][lane], weights, (box + lane) * 128, first_row, m.ring.filling(item));
+        if (!FP4) continue;
+        UNROLL for (int row = 0; row < OUTPUTS; row += 32)
+          UNROLL for (int i = 0; i < BOXES; i++)
+            if (i < boxes) copy_few<8>(m.scales[stage][i][row + lane], own_scales + (row * row_boxes + box) * 8 + i * 8);
+        m.ring.arrive_after_copies(item);
       }
-    };
-    fetch(true);
+    });
     wait_for_previous_kernel();
-    fetch(false);
-    let_next_kernel_start();  // its early pass keeps the memory busy while this kernel ends
-    wait_for_copies();
+    let_next_kernel_start();
+    return wait_for_copies();
+  }
+
+  if (warp > 8) {
+    const int row = 3 * lane + warp - 9;
+    for_each_unit([&](Tile tile, int first_output) {
+      const u8* source = x + (i64)(target_of(tile, row) / pairs_per_x) * x_pitch;
+      source += first_output / group_outputs * row_boxes * 128 * SPREAD;
+      if (item == 0) wait_for_previous_kernel();
+      for (int box = 0; box < row_boxes; box += BOXES, item++) {
+        const int bytes = min(BOXES, row_boxes - box) * 128 * SPREAD;
+        m.ring.wait_for_room(item);
+        if (lane == 0) m.ring.arrive_with_bytes(item, (tile.held + 2 - row) / 3 * bytes);
+        __syncwarp();
+        if (row < tile.held)
+          copy_bytes(inputs + (u32)item % STAGES * input_bytes + row * INPUT_PITCH, source + box * 128 * SPREAD, bytes,
+                     m.ring.filling(item));
+      }
+    });
     return;
   }
 
   // Lanes that read together take rows four apart, whose swizzles differ.
   const int g = lane / 4, t = lane % 4, own_row = warp % WIDTH * SLABS * 16 + g / 2 + g % 2 * 4;
   const int column = thread % (OUTPUTS / 2) * 2;
-  int item = 0;
-  for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
-    const Tile tile = tile_of(unit);
-    const int output = unit % columns * OUTPUTS + column, target = own_target(tile);
+  for_each_unit([&](Tile tile, int first_output) {
+    const int output = first_output + column, target = target_of(tile, lane);
     const float2 scale = FP4 ? make_float2(0x1p64f, 0x1p64f) : *(const float2*)(scales + 4 * output);
     float sums[SLABS][ROWS / 8][4] = {}, factor = 1;
     for (int chunk = 0; chunk < chunks; chunk++, item++) {
@@ -153,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(288, 2) matmul(
       m.ring.release(item);
     }
 
-    if (unit != blockIdx.x) meet(1, 256);
+    if (item > chunks) meet(1, 256);
     UNROLL for (int slab = 0; slab < SLABS; slab++)
       UNROLL for (int eight = 0; eight < ROWS / 8; eight++)
         UNROLL for (int i = 0; i < 4; i++)
@@ -171,5 +167,5 @@ extern "C" __global__ void __launch_bounds__(288, 2) matmul(
       if (limit > 0) out[place >> 1] = pair_of(swiglu(y.x, y.y, limit), 0);
       else *(u32*)(out + place) = pair_of(y.x, y.y);
     }
-  }
+  });
 }

@@ -8,9 +8,9 @@ from torch import Tensor
 from minidsv4.kernels import cuda
 from minidsv4.kernels.experts import Routes
 from minidsv4.kernels.formats import Packed
-from minidsv4.kernels.launch_triton import cdiv
+from minidsv4.kernels.launch_triton import cdiv, padded
 
-AHEAD = 4  # stages that a block prefetches to the L2 cache while the kernel before it ends
+RING_BYTES = 204 << 10  # of shared memory; the rest is for the small kernels that run meanwhile
 
 
 class Shape(NamedTuple):
@@ -18,7 +18,6 @@ class Shape(NamedTuple):
     WIDTH: int
     SLABS: int
     BOXES: int
-    STAGES: int
 
 
 def runs(x: Tensor, weight: Packed) -> bool:
@@ -27,20 +26,15 @@ def runs(x: Tensor, weight: Packed) -> bool:
     return whole and x.dtype == torch.bfloat16 and cuda.is_hopper(x.device)
 
 
-def _routing(x: Tensor, routes: Routes, factors: Tensor | None) -> tuple[Tensor, int, Tensor, int, Tensor | None]:
-    return routes.count, len(routes.count), routes.pairs, routes.weight.numel() // len(x), factors
-
-
-def _shape(routed: bool, typical_rows: float, outputs: int) -> tuple[Shape, int]:
-    """And the blocks for each multiprocessor. Taller units read the inputs less often; shorter ones share out evenly."""
+def _shape(routed: bool, typical_rows: float, outputs: int, row_boxes: int) -> Shape:
+    """Taller units read the inputs less often. Shorter ones share out more evenly, and read longer runs of memory."""
     if routed:
-        if typical_rows <= 0.25:
-            return Shape(8, 2, 2, 2, 5), 1
-        return (Shape(8, 4, 2, 1, 4) if typical_rows <= 2 else Shape(16, 4, 2, 1, 3)), 2
-    rows = max(8, min(32, int(typical_rows)))
+        rows = 8 if typical_rows <= 2 else 16 if typical_rows <= 12 else 32
+        return Shape(rows, 2, 2, 4) if rows == 8 and row_boxes % 4 == 0 else Shape(rows, 4, 2, 3 if rows == 8 else 2)
+    rows = max(8, int(typical_rows))
     if outputs < 4096:
-        return (Shape(8, 1, 1, 8, 5) if typical_rows <= 2 else Shape(rows, 1, 2, 4, 3)), 1
-    return (Shape(8, 1, 2, 4, 5) if typical_rows <= 2 else Shape(rows, 2, 2, 2, 4)), 1
+        return Shape(rows, 1, 1, 8) if rows == 8 else Shape(rows, 1, 2, 4)
+    return Shape(rows, 1, 2, 8) if typical_rows <= 2 and outputs < 8192 else Shape(rows, 2, 2, 4)
 
 
 def matmul(
@@ -48,31 +42,28 @@ def matmul(
     typical_rows: float,
 ) -> None:  # fmt: skip
     *_, outputs, row_bytes = weight.data.shape
-    s, blocks = _shape(bool(routes), typical_rows, outputs)
-    rows, height = len(routes.weight) if routes else len(x), 16 * s.SLABS * s.WIDTH
-    tiles = min(len(out), (len(routes.count) - 1 if routes else 0) + cdiv(len(out), s.ROWS))
-    box = height * (136 if routes else 128) + min(rows, s.ROWS) * (512 if routes else 256)
-    shared = (
-        s.STAGES * (s.BOXES * (box + 16) + 16 * s.ROWS + 16) + 32 // s.WIDTH * s.ROWS * (height + 4) + 8 * tiles + 16
+    s = _shape(bool(routes), typical_rows, outputs, row_bytes // 128)
+    rows, experts = (len(routes.weight), len(routes.count)) if routes else (len(x), 1)
+    height, tiles = 16 * s.SLABS * s.WIDTH, min(len(out), experts - 1 + cdiv(len(out), s.ROWS))
+    inputs = min(padded(rows), s.ROWS) * (s.BOXES * (512 if routes else 256) + 16)
+    stage, sums = (
+        s.BOXES * (height * 136 if routes else height * 128 + 16) + inputs + 16,
+        32 // s.WIDTH * s.ROWS * (height + 4),
     )
-    cuda.kernel("matmul", FP4=bool(routes), **s._asdict())(
-        (cuda.even_share(tiles * outputs // height, blocks), 1), 288, shared,
-        cuda.boxes(weight.data.data_ptr(), weight.data.numel() // row_bytes, row_bytes, height), weight.scale, outputs,
-        row_bytes // 128, outputs // x.shape[1], x, 2 * x.stride(0), rows, out, float(limit or 0), AHEAD,
-        *(_routing(x, routes, factors) if routes else (None, 1, None, 1, None)),
+    stages = max(2, (RING_BYTES - sums) // stage)
+    cuda.kernel("matmul", FP4=bool(routes), STAGES=stages, **s._asdict())(
+        (cuda.even_share(tiles * outputs // height), 1), 384, stages * stage + sums + 8 * tiles + 16,
+        cuda.boxes(weight.data.data_ptr(), experts * outputs, row_bytes, height), weight.scale, outputs,
+        row_bytes // 128, outputs // x.shape[1], x, 2 * x.stride(0), rows, out, float(limit or 0),
+        routes and routes.count, experts, routes and routes.pairs, len(out) // len(x), factors,
     )  # fmt: skip
 
 
 def experts(
-    x: Tensor, x_scale: Tensor, weight: Packed, limit: float | None, routes: Routes, factors: Tensor | None, out: Tensor,
-    typical_rows: float,
-) -> None:  # fmt: skip
-    rows, stages, blocks = (64, 6, 2) if typical_rows <= SHORT else (256, 5, 1)
-    shared = stages * (128 * (rows + 68) + 16) + 16 * rows + 1288 + 8 * (len(routes.count) + len(out) // rows)
-    cuda.kernel("experts", GATED=limit is not None, ROWS=rows, STAGES=stages, BLOCKS=blocks)(
-        (blocks * cuda.multiprocessors(), 1), 384, shared, weight.data, weight.scale, weight.data.shape[1], x.shape[2],
-        x, x_scale, len(routes.weight), out, float(limit or 0), *_routing(x, routes, factors),
+    x: Tensor, x_scale: Tensor, weight: Packed, limit: float | None, routes: Routes, factors: Tensor | None, out: Tensor
+) -> None:
+    cuda.kernel("experts", GATED=limit is not None, PAIRS=len(out) // len(x))(
+        (cuda.multiprocessors(), 1), 384, cuda.MOST_SHARED_BYTES, weight.data, weight.scale, weight.largest_scale,
+        weight.data.shape[1], x.shape[2], x, x_scale, len(routes.weight), out, float(limit or 0),
+        routes.count, len(routes.count), routes.pairs, factors,
     )  # fmt: skip
-
-
-SHORT = 48

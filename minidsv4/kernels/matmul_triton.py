@@ -17,7 +17,7 @@ from minidsv4.kernels.formats_triton import exponent_above, load_vectors, power_
 from minidsv4.kernels.launch_triton import begin, cdiv, dot, launch, padded
 
 FP8_FROM_ROWS = 32  # above this many, in a dense product
-FP8_FROM_ROWS_PER_EXPERT = 8
+FP8_FROM_ROWS_PER_EXPERT = 12
 
 
 @triton.jit
@@ -47,9 +47,9 @@ def round_rows(x: Tensor, reordered: bool = False) -> tuple[Tensor, Tensor]:
     return data, scale
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "band"])
 def _matmul(
-    x, x_scale, stride, rows, data, scale, out, limit, count, pairs, factors, share, results, width,
+    x, x_scale, stride, rows, data, scale, out, limit, count, pairs, factors, share, results, width, band,
     GROUPS: tl.constexpr, EXPERTS: tl.constexpr, PAIRS: tl.constexpr,
     FORMAT: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
@@ -59,8 +59,8 @@ def _matmul(
     """
     program = begin(LONG=True).to(tl.int32)
     columns = GROUPS * tl.cdiv(share, N)
-    # Eight tiles of rows go through the weights together, so that both stay in the L2 cache.
-    tile, column = program // (8 * columns) * 8 + program % 8, program // 8 % columns
+    # Several tiles of rows go through the weights together, so that both stay in the L2 cache.
+    tile, column = program // (band * columns) * band + program % band, program // band % columns
     group, first = column // tl.cdiv(share, N), column % tl.cdiv(share, N) * N
     if count is None:
         expert, start, end = tl.zeros((), tl.int64), tile * M, rows
@@ -100,10 +100,12 @@ def _matmul(
     tl.store(place, y, (item[:, None] < end) & (output < results))
 
 
-def fp8_tile(rows: float, outputs: int, inputs: int) -> tuple[tuple[int, int, int], dict[str, int]]:
-    if rows * outputs >= 1 << 22:
+def fp8_tile(rows: float, outputs: int) -> tuple[tuple[int, int, int], dict[str, int]]:
+    if rows > 256:
         return (128, 256, 128), {"num_warps": 8, "num_stages": 4}
-    return (64, 64, 256), {"num_warps": 4, "num_stages": 4}
+    if outputs >= 8192 * 128 // rows:
+        return (64, 128, 128), {"num_warps": 4, "num_stages": 4}
+    return (64, 64, 256), {"num_warps": 4, "num_stages": 6}
 
 
 def matmul(
@@ -121,19 +123,20 @@ def matmul(
     many = typical > (FP8_FROM_ROWS_PER_EXPERT if routes else FP8_FROM_ROWS)
     if matmul_cuda.runs(x, weight):
         if many and routes and inputs >= 1024:
-            matmul_cuda.experts(*round_rows(x, reordered=True), weight, limit, routes, factors, out, typical)
+            matmul_cuda.experts(*round_rows(x, reordered=True), weight, limit, routes, factors, out)
             return out
-        if routes or not many:
+        if not many:
             matmul_cuda.matmul(x, weight, limit, routes, factors, out, typical)
             return out
     x_scale, tile, options = None, (16 if typical <= 32 else 64, 32, 64), {}
     if fp8 := many and not routes and x.dtype == torch.bfloat16 and inputs % 256 == 0:
-        (x, x_scale), (tile, options) = round_rows(x), fp8_tile(typical, outputs, inputs)
+        (x, x_scale), (tile, options) = round_rows(x), fp8_tile(typical, outputs)
     tiles = min(results, experts - 1 + cdiv(results, tile[0]))
+    band = min(tiles, 8)
     launch(
-        _matmul, (cdiv(tiles, 8) * 8 * groups * cdiv(outputs // groups, tile[1]),),
+        _matmul, (cdiv(tiles, band) * band * groups * cdiv(outputs // groups, tile[1]),),
         x, x_scale, x.stride(0), len(routes.weight) if routes else rows, weight.data.view(E4M3) if fp8 else weight.data,
         weight.scale, out, limit, routes and routes.count, routes and routes.pairs, factors,
-        outputs // groups, out.shape[1] // groups, inputs, groups, experts, results // rows, weight.format, *tile, **options,
+        outputs // groups, out.shape[1] // groups, inputs, band, groups, experts, results // rows, weight.format, *tile, **options,
     )  # fmt: skip
     return out

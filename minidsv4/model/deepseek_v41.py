@@ -13,7 +13,7 @@ from minidsv4.batch import Batch
 from minidsv4.configs.model import DeepseekV41Config
 from minidsv4.configs.options import ReplayMode
 from minidsv4.kernels.dispatch import beside
-from minidsv4.kernels.experts import experts, route
+from minidsv4.kernels.experts import Expert, experts, route
 from minidsv4.kernels.formats import Packed
 from minidsv4.kernels.indexer import Candidates, select
 from minidsv4.kernels.linear import linear, linear_float32
@@ -83,7 +83,7 @@ class Indexer:
         keys, shape = pool.index_keys[source], (len(x), c.index_n_heads, c.index_head_dim)
         u = Packed.empty(shape, keys.format, keys.data.dtype, x.device)
         write(linear(qr, self.wq_b).view(shape), None, batch.position, frequencies, u, None)
-        w = linear_float32(x, self.weights_proj) / math.sqrt(c.index_head_dim * c.index_n_heads)
+        w = linear_float32(x, self.weights_proj)  # its constant factor would not change the order
         pages, visible = (pool.translator.pages(Space.FULL, batch.request, ratio), (batch.position + 1) // ratio)
         forms = (c.candidate_topk_blocks, c.candidate_block_size) if self.layer == c.candidate_source_layer_id else None
         entries, formed = select(w, u, keys, pages, visible, batch.longest // ratio, c.index_topk, among, forms)
@@ -120,19 +120,15 @@ class Attention:
         if self.compressor:
             self.compressor(x, self.frequencies, batch, pool)
 
-    def __call__(self, x: Tensor, chosen: Selection, batch: Batch, pool: DeepseekKVPool) -> tuple[Tensor, Selection]:
+    def __call__(self, x: Tensor, selection: Selection, batch: Batch, pool: DeepseekKVPool) -> tuple[Tensor, Selection]:
         c, rows = self.config, len(x)
         qa, kv = self.project(x)
         qr = normalize(qa, self.q_norm)
-
-        def prepare_reads(x: Tensor) -> Selection:
-            if not (self.layer == c.cut and batch.uses_replay_batch):  # else `front` wrote it, for all rows
-                self.write_kv(x, kv, batch, pool)
-            return self.indexer(x, qr, self.frequencies, chosen.candidates, batch, pool) if self.indexer else chosen
-
-        prepared = beside(1, prepare_reads, x)
+        if not (self.layer == c.cut and batch.uses_replay_batch):  # else `front` wrote it, for all rows
+            self.write_kv(x, kv, batch, pool)
+        if self.indexer:
+            selection = self.indexer(x, qr, self.frequencies, selection.candidates, batch, pool)
         q = rotate(linear(qr, self.wq_b).view(rows, -1, c.head_dim), batch.position, self.frequencies)
-        selection = prepared()
         window = Reads(pool.windows[self.layer], batch.replay_window if self.layer > c.cut else batch.window)
         heads = self.backend.latent(q, window, selection.reads if c.ratio(self.layer) else None, self.attn_sink)
         groups = rotate(heads, batch.position, self.backwards).view(rows, c.o_groups, -1)
@@ -145,19 +141,14 @@ class Experts:
         self.routing = per_row, c.norm_topk_prob and per_row > 1, c.routed_scaling_factor
         self.limit = c.swiglu_limit or math.inf
         self.gate, self.bias = w.dense(d, {"gate": count}), w.float32("gate.bias", count)
-        self.w1_w3 = (w / "experts").fp4_experts(count, d, inner, "w1", "w3")
-        self.w2 = (w / "experts").fp4_experts(count, inner, d, "w2")
-        self.shared_w1_w3 = (w / "shared_experts").fp8(d, {"w1": inner, "w3": inner}, interleaved=True)
-        self.shared_w2 = (w / "shared_experts").fp8(inner, {"w2": d})
-
-    def shared(self, x: Tensor) -> Tensor:
-        return linear(linear(x, self.shared_w1_w3, self.limit), self.shared_w2)[:, None]
+        routed, shared = w / "experts", w / "shared_experts"
+        self.routed = Expert(routed.fp4_experts(count, d, inner, "w1", "w3"), routed.fp4_experts(count, inner, d, "w2"))
+        self.shared = Expert(shared.fp8(d, {"w1": inner, "w3": inner}, interleaved=True), shared.fp8(inner, {"w2": d}))
 
     def __call__(self, x: Tensor) -> Hidden:
         """The terms whose sum is the output."""
-        shared = beside(1, self.shared, x)
-        routes = route(linear_float32(x, self.gate), self.bias, *self.routing)
-        return experts(x, routes, self.w1_w3, self.w2, self.limit), shared()
+        routes = route(x, self.gate, self.bias, *self.routing)
+        return experts(x, routes, self.routed, self.shared, self.limit)
 
 
 def mixer(w: Weights, c: DeepseekV41Config, name: str) -> Mixer:
@@ -178,10 +169,10 @@ class Layer:
     def __call__(
         self, X: Tensor, pre: Tensor, selection: Selection, batch: Batch, pool: DeepseekKVPool
     ) -> tuple[Tensor, Tensor, Selection]:
-        mixing = beside(0, mixes, X, self.hc_attn)
+        mixing = beside(mixes, X, self.hc_attn)
         y, selection = self.attn(collapse(X, pre, self.attn_norm), selection, batch, pool)
         X = blend(X, (y[:, None],), mix := mixing())
-        mixing = beside(0, mixes, X, self.hc_ffn)
+        mixing = beside(mixes, X, self.hc_ffn)
         terms = self.ffn(collapse(X, mix.pre, self.ffn_norm))
         return blend(X, terms, mix := mixing()), mix.pre, selection
 

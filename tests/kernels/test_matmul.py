@@ -6,7 +6,7 @@ import torch
 from twins import BF16, DEVICE, F32, assert_agree, both, error, gpu, kernels, randint, randn
 
 from minidsv4.kernels import cuda
-from minidsv4.kernels.experts import experts, route
+from minidsv4.kernels.experts import Expert, experts, route
 from minidsv4.kernels.formats import E4M3, FP4_WEIGHT, WINDOW, Packed, fold_scales, pack
 from minidsv4.kernels.linear import linear, linear_float32, prepare, swiglu
 
@@ -84,25 +84,32 @@ def chosen_experts(routes):
     return chosen.view(routes.weight.shape)
 
 
-@pytest.mark.parametrize(("rows", "count", "per_row"), [(9, 6, 3), gpu(700, 64, 6), gpu(700, 384, 6)])
+@pytest.mark.parametrize(
+    ("rows", "count", "per_row"), [(9, 6, 3), gpu(1, 384, 6), gpu(50, 64, 6), gpu(700, 64, 6), gpu(700, 384, 6)]
+)
 def test_route(rows, count, per_row):
-    logits = randn(rows, count) * 4
-    actual, expected = both(route, logits, randn(count) / 4, per_row, True, 1.5)
+    actual, expected = both(route, randn(rows, 640), randn(count, 640) / 8, randn(count) / 4, per_row, True, 1.5)
     assert torch.equal(chosen_experts(actual), chosen_experts(expected))
     assert_agree(actual.weight, expected.weight)
 
 
 def test_a_row_of_nan_is_routed_to_distinct_experts():
     with kernels():
-        assert chosen_experts(route(randn(1, 6) * torch.nan, randn(6), 3, True, 1.5)).tolist() == [[0, 1, 2]]
+        assert chosen_experts(route(randn(1, 32) * torch.nan, randn(6, 32), randn(6), 3, True, 1.5)).tolist() == [
+            [0, 1, 2]
+        ]
 
 
 def run_experts(rows, count, hidden, inner, per_row, dtype, favourite=0.0):
-    weights, bias = (fp4_weight(count, 2 * inner, hidden), fp4_weight(count, hidden, inner)), randn(count) / 8
+    routed, bias = Expert(fp4_weight(count, 2 * inner, hidden), fp4_weight(count, hidden, inner)), randn(count) / 8
+    shared = Expert(fp8_weight(2 * inner, hidden, dtype), fp8_weight(hidden, inner, dtype))
     bias[1] += favourite
     with kernels():
-        routes = route(randn(rows, count), bias, per_row, True, 1.5)
-    return both(experts, randn(rows, hidden, dtype=dtype), routes, *weights, 2.0)
+        routes = route(randn(rows, 256), randn(count, 256) / 16, bias, per_row, True, 1.5)
+    actual, expected = both(experts, randn(rows, hidden, dtype=dtype), routes, routed, shared, 2.0)
+    if rows <= 32:
+        assert_agree(actual[1], expected[1])
+    return actual[0], expected[0]
 
 
 @pytest.mark.parametrize("rows", [1, 40])
@@ -111,7 +118,7 @@ def test_experts(rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "count"), [(1, 64), (6, 64), (16, 64), (64, 64), (64, 200)])
+@pytest.mark.parametrize(("rows", "count"), [(1, 64), (6, 64), (16, 64), (128, 64), (64, 200)])
 def test_experts_at_release_shapes(rows, count):
     assert_agree(*run_experts(rows, count, 5120, 2304, 6, BF16, favourite=9))
 
@@ -124,7 +131,7 @@ def test_experts_on_other_gpus(rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "count"), [(100, 64), (500, 64), (1500, 16), (1100, 200)])
+@pytest.mark.parametrize(("rows", "count"), [(140, 64), (500, 64), (1500, 16), (1100, 200)])
 def test_experts_with_fp8_inputs(rows, count):
     actual, expected = run_experts(rows, count, 5120, 2304, 6, BF16, favourite=9)
     assert mean_error(actual, expected) < 2 * FP8_INPUTS and error(actual, expected) < 0.08
@@ -138,5 +145,7 @@ def test_fp4_weights_become_fp8_exactly(rows):
     weight, x = fp4_weight(2, 256, 1024), randn(rows, 1, 1024).to(E4M3).to(BF16)
     weight.scale[..., 1:] -= randint(0, 12, 2, 256, 31, dtype=torch.uint8)
     x[..., :32] = 0  # the largest block must not drown the others
-    actual = matmul(x, weight, None, route(randn(rows, 2), randn(2) + torch.tensor([9, 0]).cuda(), 1, False, 1))
+    actual = matmul(
+        x, weight, None, route(randn(rows, 32), randn(2, 32) / 6, randn(2) + torch.tensor([9, 0]).cuda(), 1, False, 1)
+    )
     assert_agree(actual, (x[:, 0].float() @ weight[0].unpack().T).to(BF16))
