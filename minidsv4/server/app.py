@@ -97,7 +97,8 @@ def create_app(served: Served, client: EngineClient, metrics: Metrics) -> FastAP
     for path, (kind, handler) in POSTS.items():
         add_post(path, kind, handler)
     _, schemas = models_json_schema([(k, "validation") for k, _ in POSTS.values()], ref_template=SCHEMAS + "{model}")
-    document = app.openapi() | {"components": {"schemas": schemas["$defs"]}}
+    document = app.openapi()
+    document["components"]["schemas"] |= schemas["$defs"]
     app.openapi = lambda: document  # type: ignore[method-assign]
     return app
 

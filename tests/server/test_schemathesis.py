@@ -17,4 +17,5 @@ def test_no_generated_request_is_a_server_error(tmp_path):
         ]
         done = subprocess.run(command + options, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+        assert "Unresolvable" not in done.stdout
         assert server.metric("requests_finished_total") > 0 and "Traceback" not in server.log.read_text()
