@@ -1,5 +1,6 @@
 """Where a step's time goes on the GPU: python benchmarks/profile_step.py [BATCH]"""
 
+import itertools
 import re
 import sys
 import tempfile
@@ -45,12 +46,12 @@ def trace_decode(llm: LLM, batch: int, context: int = SHORT_CONTEXT, steps: int 
 def shares(kernels: list[Kernel]) -> Counter[str]:
     """Kernels overlap, so each is charged the time from the previous one's end to its own."""
     spent: Counter[str] = Counter()
-    now = min(start for start, _, _ in kernels)
-    for start, end, name in kernels:
+    first_starts = list(itertools.accumulate((start for start, _, _ in reversed(kernels)), min))[::-1]
+    now = first_starts[0]
+    for start, (_, end, name) in zip(first_starts, kernels, strict=True):
+        label = "(PyTorch's small kernels)" if "at::" in name else re.split(r"[<(]", name)[0][:40]
         spent["(idle)"] += max(0, start - now)
-        spent["(PyTorch's small kernels)" if "at::" in name else re.split(r"[<(]", name)[0][:40]] += end - max(
-            start, now
-        )
+        spent[label] += end - max(start, now)
         now = end
     return spent
 

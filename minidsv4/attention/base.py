@@ -8,6 +8,7 @@ from torch import Tensor
 
 from minidsv4.kernels.formats import Packed
 from minidsv4.kernels.paging import PageMap
+from minidsv4.kernels.vectors import rotate
 
 
 class Reads(NamedTuple):
@@ -18,7 +19,7 @@ class Reads(NamedTuple):
 class AttentionBackend(ABC):
     """Scores are q·k / √width. A row with nothing to read gives zeros.
 
-    What a row does not read may hold NaN, and must not reach its result. Both methods run under graph capture.
+    What a row does not read may hold NaN, and must not reach its result. All methods run under graph capture.
     """
 
     @staticmethod
@@ -32,6 +33,12 @@ class AttentionBackend(ABC):
 
         `sinks` [heads] is one more score, unscaled, whose value is zero.
         """
+
+    def rotated_latent(
+        self, q: Tensor, position: Tensor, frequencies: Tensor, window: Reads, selected: Reads | None, sinks: Tensor
+    ) -> Tensor:
+        """`latent`, with q rotated by `position` and the result rotated back. It may overwrite q."""
+        return rotate(self.latent(rotate(q, position, frequencies), window, selected, sinks), -position, frequencies)
 
     @abstractmethod
     def grouped(self, q: Tensor, cache: Tensor, pages: PageMap, last: Tensor, longest: int) -> Tensor:

@@ -11,6 +11,7 @@ from minidsv4.kernels.paging import PageMap, lookup
 from minidsv4.kernels.vectors import read
 
 TILE = 1 << 25  # elements of the largest temporary
+KEYS_AT_ONCE = 1 << 20  # elements of a copy of keys and values that stays in a CPU's cache
 
 
 class TorchBackend(AttentionBackend):
@@ -33,7 +34,7 @@ class TorchBackend(AttentionBackend):
         out, start = torch.empty_like(q), 0
         for run, alike in itertools.groupby(runs):
             end = start + run * len(list(alike))
-            step = run * max(1, TILE // (longest * cache[0].numel()))
+            step = run * max(1, KEYS_AT_ONCE // (longest * cache[0].numel()))
             for rows in (slice(first, min(first + step, end)) for first in range(start, end, step)):
                 out[rows] = _attend_runs(q[rows], cache, pages[rows][::run], last[rows].view(-1, run), longest)
             start = end
@@ -44,11 +45,11 @@ def _attend_runs(q: Tensor, cache: Tensor, pages: PageMap, last: Tensor, longest
     (requests, run), (_, _, kv_heads, width) = last.shape, cache.shape
     positions = torch.arange(longest, device=q.device)
     slots = lookup(positions.where(positions <= last.amax(1, keepdim=True), -1), pages)
-    entries = cache.index_select(0, slots.clamp(min=0).flatten()).to(q.dtype)
-    entries.masked_fill_(slots.view(-1, 1, 1, 1) < 0, 0)
-    keys, values = entries.view(requests, longest, 2, kv_heads, width).permute(2, 0, 3, 1, 4)
-    visible = (positions <= last[..., None]) & (slots[:, None] >= 0)
-    visible[..., 0] = True  # a row with nothing to read gets the zeros that stand there
-    queries = q.unflatten(0, (requests, run)).transpose(1, 2)
-    out = F.scaled_dot_product_attention(queries, keys, values, visible[:, None], enable_gqa=True)
-    return out.transpose(1, 2).flatten(0, 1)
+    # An absent position reads one that is present, and is masked: cheaper than zeroing the copy.
+    entries = cache.index_select(0, slots.where(slots >= 0, slots.amax(1, keepdim=True)).clamp(min=0).flatten())
+    keys, values = entries.to(q.dtype).view(requests, longest, 2, kv_heads, width).permute(2, 0, 3, 1, 4)
+    visible, group = (positions <= last[..., None]) & (slots[:, None] >= 0), q.shape[1] // kv_heads
+    queries = q.reshape(requests, run, kv_heads, group, width).transpose(1, 2).flatten(2, 3)
+    out = F.scaled_dot_product_attention(queries, keys, values, visible.repeat_interleave(group, 1)[:, None])
+    out = out.unflatten(2, (run, group)).transpose(1, 2).reshape(q.shape)
+    return out.masked_fill_(~visible.any(2).view(-1, 1, 1), 0)

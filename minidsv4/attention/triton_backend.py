@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The project's own attention kernels. Entries are unpacked as they are read, straight from the pool.
 
 They are in Triton, but for DeepSeek's heads on Hopper, where Triton cannot keep the tensor cores busy.
@@ -97,8 +98,37 @@ def _grouped(
     tl.store(out + row * KV_HEADS * GROUP * WIDTH + place, total / mass[:, None], own)
 
 
-def _parts_of(reads: Reads) -> tuple[Tensor, Tensor, Tensor]:
-    return reads.cache.data, reads.cache.scale, reads.slots
+def _fits_hopper(q: Tensor, window: Reads, selected: Reads | None) -> bool:
+    formats = window.cache.format == WINDOW and (not selected or selected.cache.format == COMPRESSED)
+    return formats and (q.shape[1] % 64, q.shape[2], q.dtype) == (0, 512, torch.bfloat16) and cuda.is_hopper(q.device)
+
+
+def _in_parts(
+    q: Tensor, window: Reads, selected: Reads | None, sinks: Tensor, rotation: tuple[Tensor, Tensor, int] | None
+) -> Tensor:
+    """With few rows, the keys are shared out so that the GPU has enough to do. Only `latent.cu` takes a rotation."""
+    (rows, heads, width), hopper = q.shape, _fits_hopper(q, window, selected)
+    at_once, keys, programs = (64, 64, PROGRAMS // 2) if hopper else (16, 32, PROGRAMS)
+    tiles = sum(cdiv(reads.slots.shape[1], keys) for reads in (window, selected) if reads)
+    parts = max(1, min(tiles, programs // (padded(rows) * cdiv(heads, at_once))))
+    out, log_mass = q.new_empty(rows, heads, parts, width), sinks.new_empty(rows, heads, parts) if parts > 1 else None
+    first, second = (
+        (r.cache.data, r.cache.scale, r.slots, r.slots.shape[1]) if r else (None, None, None, 0)
+        for r in (window, selected)
+    )
+    if hopper:
+        arguments = q, heads, *(rotation or (None, None, 0)), sinks, out, log_mass, *first, *second
+        cuda.kernel("latent")((rows * heads // 64, parts), 384, 211 << 10, *arguments)
+    else:
+        launch(
+            _latent, (rows, cdiv(heads, at_once), parts), q, sinks, out, log_mass, *first, window.cache.format,
+            *second, (selected or window).cache.format, heads, width, at_once, keys, num_warps=8, num_stages=1,
+        )  # fmt: skip
+    if parts == 1:
+        return out[:, :, 0]
+    merged = torch.empty_like(q)
+    launch(_merge, (rows * heads,), out, log_mass, parts, merged, width, padded(parts), num_warps=2)
+    return merged
 
 
 class TritonBackend(AttentionBackend):
@@ -107,30 +137,14 @@ class TritonBackend(AttentionBackend):
         return None if device.type == "cuda" else "needs a CUDA device"
 
     def latent(self, q: Tensor, window: Reads, selected: Reads | None, sinks: Tensor) -> Tensor:
-        rows, heads, width = q.shape
-        reads = [window, selected] if selected else [window]
-        formats = [r.cache.format for r in reads] == [WINDOW, COMPRESSED][: len(reads)]
-        hopper = formats and (heads % 64, width, q.dtype) == (0, 512, torch.bfloat16) and cuda.is_hopper(q.device)
-        at_once, keys, programs = (64, 64, PROGRAMS // 2) if hopper else (16, 32, PROGRAMS)
-        tiles = sum(cdiv(r.slots.shape[1], keys) for r in reads)
-        parts = max(1, min(tiles, programs // (padded(rows) * cdiv(heads, at_once))))
-        out = q.new_empty(rows, heads, parts, width)
-        log_mass = sinks.new_empty(rows, heads, parts) if parts > 1 else None
-        first = *_parts_of(window), window.slots.shape[1]
-        second = (*_parts_of(selected), selected.slots.shape[1]) if selected else (None, None, None, 0)
-        if hopper:
-            grid = rows * heads // 64, parts
-            cuda.kernel("latent")(grid, 384, 211 << 10, q, heads, sinks, out, log_mass, *first, *second)
-        else:
-            launch(
-                _latent, (rows, cdiv(heads, at_once), parts), q, sinks, out, log_mass, *first, window.cache.format,
-                *second, reads[-1].cache.format, heads, width, at_once, keys, num_warps=8, num_stages=1,
-            )  # fmt: skip
-        if parts == 1:
-            return out[:, :, 0]
-        merged = torch.empty_like(q)
-        launch(_merge, (rows * heads,), out, log_mass, parts, merged, width, padded(parts), num_warps=2)
-        return merged
+        return _in_parts(q, window, selected, sinks, None)
+
+    def rotated_latent(
+        self, q: Tensor, position: Tensor, frequencies: Tensor, window: Reads, selected: Reads | None, sinks: Tensor
+    ) -> Tensor:
+        if len(frequencies) <= 32 and _fits_hopper(q, window, selected):
+            return _in_parts(q, window, selected, sinks, (position, frequencies, len(frequencies)))
+        return super().rotated_latent(q, position, frequencies, window, selected, sinks)
 
     def grouped(self, q: Tensor, cache: Tensor, pages: PageMap, last: Tensor, longest: int) -> Tensor:
         (rows, heads, width), kv_heads, out = q.shape, cache.shape[2], q.new_empty(q.shape)

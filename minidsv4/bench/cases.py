@@ -70,8 +70,9 @@ class Bench:
     def _long_prefill(self, length: int) -> None:
         timer = self.start()[1]
         torch.cuda.reset_peak_memory_stats()
-        seconds, held = timer.once(1, length, 1), torch.cuda.memory_allocated()
-        note = f"{seconds / length * 1e6:.1f} µs a token, {(torch.cuda.max_memory_allocated() - held) / 1e9:.2f} GB temporary"
+        seconds = timer.once(1, length, 1)
+        temporary = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        note = f"{seconds / length * 1e6:.1f} µs a token, {temporary / 1e9:.2f} GB temporary"
         report(f"prefill of {length:,}, one run", seconds, note=note)
 
     def long(self) -> None:

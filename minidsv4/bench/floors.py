@@ -1,5 +1,6 @@
 """The least time for a case: its bytes at the GPU's copy speed, and its arithmetic at its bfloat16 rate."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +16,18 @@ from minidsv4.model import deepseek_v41
 from minidsv4.model.deepseek_v41 import DeepseekV41, Layer
 
 # Looked up or read in part, or reached another way.
-NOT_READ_WHOLE = {"embed", "markov_embed", "table", "classes", "routed", "model", "weights", "config", "backend"}
+NOT_READ_WHOLE = {
+    "embed",
+    "markov_embed",
+    "table",
+    "classes",
+    "routed",
+    "model",
+    "weights",
+    "config",
+    "backend",
+    "input_norms",
+}
 
 
 def _seconds(operation: Callable[[], object]) -> float:
@@ -24,7 +36,7 @@ def _seconds(operation: Callable[[], object]) -> float:
         operation()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False)) / 1e3
+    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) / 1e3
 
 
 def measure_ceilings() -> tuple[float, float]:

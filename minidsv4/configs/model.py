@@ -25,7 +25,7 @@ def _section(raw: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 class ModelConfig(BaseModel):
-    model_config = ConfigDict(extra="ignore", frozen=True)
+    model_config = ConfigDict(extra="ignore", frozen=True, allow_inf_nan=False)
 
     model_type: str
     vocab_size: PositiveInt
@@ -45,6 +45,10 @@ class ModelConfig(BaseModel):
     @classmethod
     def _listed(cls, value: Any) -> Any:
         return [value] if isinstance(value, int) else value or []
+
+    def gpu_obstacle(self, capability: tuple[int, int]) -> str | None:
+        """Why the kernels cannot run the model, if they cannot."""
+        return None
 
     @property
     def has_drafter(self) -> bool:
@@ -147,6 +151,12 @@ class DeepseekV41Config(ModelConfig):
     @property
     def cut(self) -> int:
         return max(self.kv_source_layer_ids)
+
+    def gpu_obstacle(self, capability: tuple[int, int]) -> str | None:
+        for name in ("head_dim", "index_head_dim", "index_n_heads", "hc_mult"):
+            if getattr(self, name).bit_count() != 1:
+                return f"{name} must be a power of two"
+        return None if capability >= (8, 9) else "its FP8 formats need compute capability 8.9 or later"
 
     def ratio(self, layer: int) -> int:
         """Draft layers are numbered on from the main ones, and compress nothing."""

@@ -42,6 +42,8 @@ def load(options: EngineOptions, device: torch.device) -> Loaded:
     if (options.max_model_len or 0) > config.max_position_embeddings:
         limit = config.max_position_embeddings
         raise StartupError(f"--max-model-len {options.max_model_len} exceeds the model's {limit} positions")
+    if gpu and (obstacle := config.gpu_obstacle(torch.cuda.get_device_capability())):
+        raise StartupError(f"the model cannot run on this GPU: {obstacle}")
     model_class, drafter_class = ARCHITECTURES[config.model_type]
     drafts = options.speculative != "off" and config.has_drafter
     if not drafts and (options.speculative == "dspark" or options.num_speculative_tokens):

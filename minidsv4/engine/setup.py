@@ -49,9 +49,11 @@ def warm_up(runner: Runner, load: Load) -> None:
     for size in sorted({min(1 << n, load.rows) for n in range(load.rows.bit_length() + 1)}, reverse=True):
         runner.rehearse(size)
         x, line, position = (part[: load.requests] for part in runner.whole(size, runner.longest))
-        choose(runner.model.logits(x), runner.sampler.temperature[line], runner.sampler.key[line], position)
+        chosen = choose(runner.model.logits(x), runner.sampler.temperature[line], runner.sampler.key[line], position)
         if runner.drafter:
             runner.draft(min(size, load.requests))
+    runner.rehearse(0)
+    runner.state.accept(chosen, 1, load.block + 1)
 
 
 def build_budget(options: EngineOptions, runner: Runner, load: Load) -> RowBudget | None:

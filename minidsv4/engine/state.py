@@ -10,6 +10,7 @@ from torch import Tensor
 from minidsv4.batch import Batch
 from minidsv4.engine.step import Step
 from minidsv4.engine.transfer import upload
+from minidsv4.kernels.spans import accept, recent_tokens, rows_of
 from minidsv4.mem_cache.pools import BaseSWAKVPool
 from minidsv4.mem_cache.translator import SINK, KVIndexTranslator, Space
 
@@ -26,7 +27,7 @@ class DeviceState:
         self.replay_start = torch.zeros_like(self.length)
         # Graphs read the step from here. There is always one span more than a step can fill.
         self.plan = torch.zeros(5, lines, dtype=torch.long, device=self.device)
-        self.line, self.rows, self.skipped, self.unsampled, totals = self.plan
+        self.line, self.rows, _, _, totals = self.plan
         self.decodes, self.proposals = totals[:2]
 
     def load(self, step: Step) -> None:
@@ -51,16 +52,9 @@ class DeviceState:
         self, size: int, pool: BaseSWAKVPool, longest: int, uses_replay_batch: bool, replay: bool = False
     ) -> Batch:
         """All rows of the step or its `replay` rows, padded to `size`."""
-        ends = self.rows.cumsum(0)
-        own_ends = (self.rows - self.skipped).cumsum(0) if replay else ends
-        index = torch.arange(size, device=self.device)
-        span = torch.searchsorted(own_ends, index, right=True).clamp_(max=len(ends) - 1)
-        real, from_end = index < own_ends[-1], own_ends[span] - index
-        request = self.line[span]
-        position = (self.length[request] + self.rows[span] - from_end) * real
+        request, position, source = rows_of(self.plan, self.length, size, replay)
         window = self.translator.window_reads(request, position, pool.window)
         replay_window = self.translator.window_reads(request, position, pool.window, self.replay_start[request])
-        source = (ends[span] - from_end) * real
         return Batch(
             *self._rows(request, position, self.history), window, replay_window, source, longest, uses_replay_batch
         )
@@ -75,10 +69,8 @@ class DeviceState:
         return Batch(*self._rows(request, first + index % block, 1), window, window, index, 0, False)
 
     def _rows(self, request: Tensor, position: Tensor, history: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        earlier = position[:, None] - torch.arange(history, device=self.device)
-        tokens = self.tokens[request[:, None], earlier].masked_fill_(earlier < 0, -1)
         full, window = (self.translator.write_slots(space, request, position) for space in Space)
-        return request, position, tokens, full, window
+        return request, position, recent_tokens(self.tokens, request, position, history), full, window
 
     def propose(self, line: Tensor, tokens: Tensor, counts: Tensor) -> None:
         """Put each decode's proposals behind its last token, and add `counts` of them to its rows."""
@@ -87,16 +79,4 @@ class DeviceState:
         self.rows[: len(line)] += counts
 
     def accept(self, chosen: Tensor, spans: int, most: int) -> Tensor:
-        """Verification: a span keeps its `chosen` tokens up to the first that differs from what its next row ran.
-
-        Rejecting only moves the length less far. Gives each span's first index in `chosen`, and how many it keeps.
-        """
-        line, rows, _, unsampled, _ = self.plan[:, :spans]
-        sampled, start, k = (rows - unsampled, self.length[line] + unsampled, torch.arange(most, device=self.device))
-        first = sampled.cumsum(0) - sampled
-        places = line[:, None], start[:, None] + k + 1
-        ran, choices = self.tokens[places], chosen[(first[:, None] + k).clamp_(max=len(chosen) - 1)].int()
-        kept = torch.minimum((choices == ran).cumprod(1).sum(1) + 1, sampled)
-        self.tokens[places] = torch.where(k < kept[:, None], choices, ran)
-        self.length[line] = start + kept
-        return torch.stack([first, kept], 1)
+        return accept(chosen, self.plan[:, :spans], self.tokens, self.length, most)

@@ -6,6 +6,7 @@ using u32 = unsigned;
 using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")  // a short kernel spends much of its time fetching its own code
 
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -44,9 +45,9 @@ DEVICE u32 permute(u32 low, u32 high, u32 selector) {
 }
 
 // Moved into a bfloat16 as they are, the bits of an E4M3 are its value times 2^-120, and of an E2M1 times 2^-126.
+DEVICE u32 pair_of_e4m3(u32 word, int half) { return permute(word, 0, half ? 0xB3A2 : 0x9180) << 4 & 0x87F087F0; }
 DEVICE void unpack_e4m3(u32 word, u32 factor, u32* pairs) {
-  pairs[0] = pair_product(permute(word, 0, 0x9180) << 4 & 0x87F087F0, factor);
-  pairs[1] = pair_product(permute(word, 0, 0xB3A2) << 4 & 0x87F087F0, factor);
+  UNROLL for (int half = 0; half < 2; half++) pairs[half] = pair_product(pair_of_e4m3(word, half), factor);
 }
 DEVICE void unpack_e2m1(u32 word, u32 factor, u32* pairs) {
   const u32 even = word & 0x0F0F0F0F, odd = word >> 4 & 0x0F0F0F0F;
@@ -79,8 +80,8 @@ DEVICE void list_tiles(const int* count, int experts, Tile* tiles, int& total) {
   }
   if (lane == 31) total = through;
   tiles += through - own;
-  _Pragma("unroll 1") for (int e = lane * share; e < end; e++)
-    _Pragma("unroll 1") for (int first = 0; first < count[e]; first += SIZE) *tiles++ = {(short)e, (short)min(SIZE, count[e] - first), first};
+  ROLLED for (int e = lane * share; e < end; e++)
+    ROLLED for (int first = 0; first < count[e]; first += SIZE) *tiles++ = {(short)e, (short)min(SIZE, count[e] - first), first};
 }
 
 // A ring of buffers between those who fetch and those who compute. Item i goes through buffer i % STAGES.

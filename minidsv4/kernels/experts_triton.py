@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 import torch
 import triton
 import triton.language as tl
@@ -25,8 +26,8 @@ def _choose(
     # A row of NaN must still name distinct experts.
     merit = tl.where(expert < EXPERTS, tl.where(merit > -1e30, merit, -1e30), -float("inf"))
     rank = tl.full(expert.shape, PER_ROW, tl.int32)
-    for i in tl.static_range(PER_ROW):
-        wins = expert == tl.argmax(merit, 0)
+    for i in tl.range(PER_ROW, loop_unroll_factor=1):
+        wins = expert == tl.min(tl.where(merit == tl.max(merit), expert, EXPERTS))
         rank, merit = tl.where(wins, i, rank), tl.where(wins, -float("inf"), merit)
     if NORMALIZED:
         score /= tl.sum(tl.where(rank < PER_ROW, score, 0)) + 1e-20
@@ -50,15 +51,17 @@ def route(x: Tensor, gate: Tensor, bias: Tensor, per_row: int, normalized: bool,
     chosen = logits.new_empty(rows, per_row, dtype=torch.int32)
     routes = Routes(logits.new_empty(rows, per_row), chosen.new_empty(experts), chosen.new_empty(experts, rows))
     arguments = logits, logits.shape[1], bias, factor, chosen, routes.weight, experts, logits.shape[2]
-    launch(_choose, (rows,), *arguments, per_row, normalized, num_warps=1 if experts <= 64 else 4)
+    launch(
+        _choose, (rows,), *arguments, per_row, normalized, num_warps=1 if logits.shape[1] == 1 or experts <= 64 else 4
+    )
     span, warps = (4096, 16) if rows > 64 else (128, 1)
     launch(_gather, (experts,), chosen, rows, rows * per_row, routes.count, routes.pairs, span, num_warps=warps)
     return routes
 
 
 def experts(x: Tensor, routes: Routes, routed: Expert, shared: Expert, limit: float) -> tuple[Tensor, Tensor]:
-    # The shared expert must go first: its weights arrive while the routes are made, and the routed products,
-    # which read the routes before they wait for the kernel before them, cannot start until it has.
+    # The shared expert goes first: its weights arrive while the routes are made. And it settles them for the routed
+    # products, which read them before they wait for the kernel before.
     common = linear(linear(x, shared.gate_up, limit), shared.down)
     hidden = matmul(x[:, None], routed.gate_up, limit, routes)
     y = matmul(hidden[:, None], routed.down, None, routes, routes.weight)

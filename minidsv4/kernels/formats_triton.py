@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The block formats inside a kernel. FORMAT is a `Format`."""
 
 import triton

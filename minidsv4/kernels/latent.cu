@@ -2,6 +2,7 @@
 //
 // The third warpgroup gathers and unpacks tiles of 64 entries. The first scores them and keeps the running softmax.
 // The first two each sum up half of the channels. Block y takes every gridDim.y-th tile; block 0 also takes the sink.
+// The last `pairs` of channels of the queries are rotated by the position, and those of the result back.
 
 constexpr int PANEL = 64 * 128;  // bytes of 64 rows with 64 channels
 constexpr float LOG2E = 1.44269504f, NOTHING = -1e30f;
@@ -12,6 +13,7 @@ enum Barrier { FILLED = 1, EMPTIED = 3, WEIGHED = 5 };
 struct Memory {
   u8 queries[8 * PANEL], entries[2][8 * PANEL], weights[2][PANEL];
   float decay[2][64], share[64];
+  float2 rotation[32];  // the cosine and sine for each of the last pairs of channels
   u16 present[2][4];  // a bit for each entry
 };
 
@@ -63,7 +65,8 @@ DEVICE void store_pairs(u8* tile, int piece, const float* s, float first, float 
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) latent(
-    const u8* queries, int heads, const float* sinks, u8* out, float* log_mass,
+    const u8* queries, int heads, const i64* position, const float* frequencies, int pairs,
+    const float* sinks, u8* out, float* log_mass,
     const u8* window_data, const u8* window_scales, const int* window_slots, int window,
     const u8* data, const u8* scales, const int* slots, int selected) {
   extern __shared__ __align__(1024) u8 memory[];
@@ -73,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
   const int part = blockIdx.y, parts = gridDim.y, window_tiles = (window + 63) / 64;
   const int turns = (window_tiles + (selected + 63) / 64 - part + parts - 1) / parts;
   const float sink = part ? NOTHING : sinks[first_head % heads + warp * 16 + lane / 4 + lane % 2 * 8] * LOG2E;
+  const float frequency = lane >= 32 - pairs ? frequencies[lane - (32 - pairs)] : 0;
   let_next_kernel_start();
   wait_for_previous_kernel();
 
@@ -116,7 +120,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
       best[h] = fmaxf(__shfl_sync(~0u, sink, h, 4), NOTHING);
       mass[h] = best[h] > NOTHING ? 0.25f : 1e-30f;  // four lanes keep a head's mass between them
     }
+    // The fast sine needs a small angle.
+    const double angle = pairs ? (float)position[row] * frequency : 0;
+    float2 own;
+    __sincosf(angle - 6.283185307179586 * rint(angle * 0.15915494309189535), &own.y, &own.x);
+    m.rotation[lane] = own;
     wait_for_copies();
+    meet(WEIGHED, 256);
+    for (int i = thread / 32; i < 64; i += 8) {
+      u32& pair = *(u32*)(m.queries + 7 * PANEL + tile_offset(i, lane / 4) + lane % 4 * 4);
+      const float even = __uint_as_float(pair << 16), odd = __uint_as_float(pair & 0xFFFF0000);
+      pair = pair_of(even * own.x - odd * own.y, even * own.y + odd * own.x);
+    }
     meet(WEIGHED, 256);
 
     for (int turn = 0; turn < turns; turn++) {
@@ -165,6 +180,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
       if (turn + 2 < turns) arrive(EMPTIED + b, 384);
     }
 
+    if (group == 1) UNROLL for (int i = 0; i < 32; i += 2) {
+      const float2 back = m.rotation[i / 4 * 4 + t];
+      const float even = total[96 + i], odd = total[97 + i];
+      total[96 + i] = even * back.x + odd * back.y, total[97 + i] = odd * back.x - even * back.y;
+    }
     // Through the queries' memory, so that whole lines go out.
     u8* staged = m.queries + group * 4 * PANEL;
     const float share[] = {m.share[head], m.share[head + 8]};

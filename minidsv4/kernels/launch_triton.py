@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """How every Triton kernel starts.
 
 From Hopper on, a kernel is launched while the one before it still runs, and waits for it on the GPU. That hides most
@@ -29,16 +30,16 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
 
 
 @triton.jit
-def begin(LONG: tl.constexpr = False):
+def begin(SETTLES: tl.constexpr = False):
     """Before this, a kernel may read only weights. Gives the program's first index, wide enough for any offset.
 
-    A LONG kernel lets the next one start only after its own wait.
+    Kernels after one that SETTLES start only when all before it have ended.
     """
     if EARLY_LAUNCH:
-        if not LONG:
+        if not SETTLES:
             gdc_launch_dependents()
         gdc_wait()
-        if LONG:
+        if SETTLES:
             gdc_launch_dependents()
     return tl.program_id(0).to(tl.int64)
 

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 import torch
 import triton
 import triton.language as tl
@@ -51,7 +52,7 @@ def _partial_products(
 
 
 def partial_products(x: Tensor, weight: Tensor, squares: bool = False) -> Tensor:
-    """A product with few outputs, its channels shared out: [rows, parts, outputs padded]. Σx² may follow the outputs."""
+    """A product with few outputs, its channels shared out: [rows, parts, outputs padded]. Σx² may follow them."""
     rows, (outputs, width) = len(x), weight.shape
     span, tile = cdiv(outputs + squares, 32) * 32, 64 if rows > 256 else 16
     parts = max(1, min(cdiv(width, 256), (2 if rows > 256 else 1) * PROGRAMS // (cdiv(rows, tile) * span // 32)))

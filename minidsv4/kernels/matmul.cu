@@ -1,15 +1,16 @@
 // A few bfloat16 rows through FP8 weights with a scale per row, or through FP4 experts, at the speed of memory.
 //
 // A unit of work is OUTPUTS weight rows and a tile of up to ROWS input rows; blocks take units in turn. One warp streams
-// the weights through a ring of buffers, and three the inputs. Eight warps unpack the weights in registers, as the tensor cores' 16 x 16 operand.
+// the weights through a ring of buffers, three stream the inputs, and eight unpack the weights in registers and multiply.
 // The order of channels in a sum is free, so a lane takes 16 adjacent bytes of a row and the inputs that go with them.
-// A block fills its multiprocessor's shared memory, most of it while the kernels before it still run.
-// So the experts' routes must be older than the last long kernel.
 //
-// Set by the caller: FP4; ROWS; STAGES; BOXES of 128 bytes a weight row, in a stage; WIDTH, the warps side by side;
-// SLABS of 16 weight rows, for each warp. The other DEPTH-fold of warps share out the channels.
+// A block has its multiprocessor's shared memory to itself, and fills it while the kernels before it still run. It lets
+// the next kernel start only after they have ended. So another product must come between routes and their experts.
+//
+// Set by the caller: FP4; ROWS; STAGES; BOXES of 128 bytes a weight row, in a stage; the WIDTH of multiplying warps
+// side by side, while the rest share out the channels; SLABS of 16 weight rows, for each warp.
 
-constexpr int DEPTH = 8 / WIDTH, OUTPUTS = 16 * SLABS * WIDTH;
+constexpr int WARPS = 8, DEPTH = WARPS / WIDTH, THREADS = 32 * WARPS, OUTPUTS = 16 * SLABS * WIDTH;
 constexpr int SPREAD = FP4 ? 4 : 2;  // bytes of input for each byte of a weight row
 constexpr int INPUT_PITCH = BOXES * 128 * SPREAD + 16;
 
@@ -51,17 +52,17 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
   u8* inputs = memory + sizeof(Memory);
   Tile* tiles = (Tile*)(inputs + STAGES * input_bytes);
 
-  if (thread == 256) {
-    m.ring.set_up(FP4 ? 36 : 4, 8);
+  if (thread == THREADS) {
+    m.ring.set_up(FP4 ? 36 : 4, WARPS);
     asm volatile("prefetch.tensormap [%0];" ::"l"(&weights));
   }
   if (FP4 && warp == 0) list_tiles<ROWS>(count, experts, tiles, m.tiles);
   __syncthreads();
   const int units = columns * (FP4 ? m.tiles : (rows + ROWS - 1) / ROWS);
   auto for_each_unit = [&](auto work) {
-    for (int unit = blockIdx.x, i = unit / columns, column = unit % columns; unit < units; unit += gridDim.x) {
+    ROLLED for (int unit = blockIdx.x, i = unit / columns, column = unit % columns; unit < units; unit += gridDim.x) {
       work(FP4 ? tiles[i] : Tile{0, (short)min(ROWS, rows - i * ROWS), i * ROWS}, column * OUTPUTS);
-      for (column += gridDim.x; column >= columns; column -= columns) i++;
+      ROLLED for (column += gridDim.x; column >= columns; column -= columns) i++;
     }
   };
   auto target_of = [&](Tile tile, int row) {
@@ -70,11 +71,11 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
   };
   int item = 0;
 
-  if (warp == 8) {
+  if (warp == WARPS) {
     for_each_unit([&](Tile tile, int first_output) {
       const int first_row = tile.expert * outputs + first_output;
       const u8* own_scales = scales + ((i64)first_row + lane) * row_boxes * 8;
-      for (int box = 0; box < row_boxes; box += BOXES, item++) {
+      ROLLED for (int box = 0; box < row_boxes; box += BOXES, item++) {
         const int stage = (u32)item % STAGES, boxes = min(BOXES, row_boxes - box);
         m.ring.wait_for_room(item);
         if (lane == 0) m.ring.arrive_with_bytes(item, boxes * 128 * OUTPUTS);
@@ -92,13 +93,13 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
     return wait_for_copies();
   }
 
-  if (warp > 8) {
-    const int row = 3 * lane + warp - 9;
+  if (warp > WARPS) {
+    const int row = 3 * lane + warp - WARPS - 1;
     for_each_unit([&](Tile tile, int first_output) {
       const u8* source = x + (i64)(target_of(tile, row) / pairs_per_x) * x_pitch;
       source += first_output / group_outputs * row_boxes * 128 * SPREAD;
       if (item == 0) wait_for_previous_kernel();
-      for (int box = 0; box < row_boxes; box += BOXES, item++) {
+      ROLLED for (int box = 0; box < row_boxes; box += BOXES, item++) {
         const int bytes = min(BOXES, row_boxes - box) * 128 * SPREAD;
         m.ring.wait_for_room(item);
         if (lane == 0) m.ring.arrive_with_bytes(item, (tile.held + 2 - row) / 3 * bytes);
@@ -116,32 +117,36 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
   const int column = thread % (OUTPUTS / 2) * 2;
   for_each_unit([&](Tile tile, int first_output) {
     const int output = first_output + column, target = target_of(tile, lane);
-    const float2 scale = FP4 ? make_float2(0x1p64f, 0x1p64f) : *(const float2*)(scales + 4 * output);
+    const float2 scale = FP4 ? make_float2(1, 1) : *(const float2*)(scales + 4 * output);
     float sums[SLABS][ROWS / 8][4] = {}, factor = 1;
-    for (int chunk = 0; chunk < chunks; chunk++, item++) {
+    ROLLED for (int chunk = 0; chunk < chunks; chunk++, item++) {
       if (FP4 && factors && chunk == chunks - 1) factor = factors[target];
       m.ring.wait_for(item);
       const int stage = (u32)item % STAGES;
-      UNROLL for (int turn = 0; turn < 2 * BOXES / DEPTH; turn++) {
-        const int step = turn * DEPTH + warp / WIDTH, box = step / 2, piece = step % 2 * 4 + t;
-        if (chunk * BOXES + box >= row_boxes) break;
+      ROLLED for (int step = warp / WIDTH; step < 2 * min(BOXES, row_boxes - chunk * BOXES); step += DEPTH) {
+        const int box = step / 2, piece = step % 2 * 4 + t;
         u32 a[2 * SLABS][4 * SPREAD];
         UNROLL for (int half = 0; half < 2 * SLABS; half++) {
           const uint4 bytes = *(const uint4*)(m.weights[stage][box] + tile_offset(own_row, piece) + half * 8 * 128);
           const u32 words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
-          // FP4 values come out 2^64 too small, which leaves room for scales from 2^-60 to 2^65.
-          const u32 gain = pair_of_exponent(FP4 ? m.scales[stage][box][own_row + 8 * half][piece] + 62 : 127 + 120);
-          UNROLL for (int i = 0; i < 4; i++) (FP4 ? unpack_e2m1 : unpack_e4m3)(words[i], gain, a[half] + SPREAD * i);
+          // FP4 values come out 2^64 too small, which leaves room for scales from 2^-60 to 2^65. FP8 values stay
+          // 2^120 too small: the inputs, which are fewer, make up for 2^90 of that.
+          if (FP4) {
+            const u32 gain = pair_of_exponent(m.scales[stage][box][own_row + 8 * half][piece] + 62);
+            UNROLL for (int i = 0; i < 4; i++) unpack_e2m1(words[i], gain, a[half] + SPREAD * i);
+          } else UNROLL for (int i = 0; i < 8; i++) a[half][i] = pair_of_e4m3(words[i / 2], i % 2);
         }
         UNROLL for (int eight = 0; eight < ROWS / 8; eight++) {
           if (FP4 && eight && 8 * eight >= tile.held) break;
           const u8* input = inputs + stage * input_bytes + min(8 * eight + g, tile.held - 1) * INPUT_PITCH;
           UNROLL for (int i = 0; i < SPREAD; i++) {
-            const uint4 b = ((const uint4*)input)[(step * 4 + t) * SPREAD + i];
+            const uint4 loaded = ((const uint4*)input)[(step * 4 + t) * SPREAD + i];
+            u32 b[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+            if (!FP4) UNROLL for (int j = 0; j < 4; j++) b[j] = pair_product(b[j], pair_of_exponent(127 + 90));
             UNROLL for (int slab = 0; slab < SLABS; slab++) {
               const u32 *top = a[2 * slab] + 4 * i, *bottom = a[2 * slab + 1] + 4 * i;
-              multiply(sums[slab][eight], top[0], bottom[0], top[1], bottom[1], b.x, b.y);
-              multiply(sums[slab][eight], top[2], bottom[2], top[3], bottom[3], b.z, b.w);
+              multiply(sums[slab][eight], top[0], bottom[0], top[1], bottom[1], b[0], b[1]);
+              multiply(sums[slab][eight], top[2], bottom[2], top[3], bottom[3], b[2], b[3]);
             }
           }
         }
@@ -149,16 +154,16 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
       m.ring.release(item);
     }
 
-    if (item > chunks) meet(1, 256);
+    if (item > chunks) meet(1, THREADS);
     UNROLL for (int slab = 0; slab < SLABS; slab++)
       UNROLL for (int eight = 0; eight < ROWS / 8; eight++)
         UNROLL for (int i = 0; i < 4; i++)
           m.partial[warp / WIDTH][8 * eight + 2 * t + i % 2][own_row + 16 * slab + i / 2 * 8] = sums[slab][eight][i];
-    meet(1, 256);
-    for (int first = 0; first < tile.held; first += 512 / OUTPUTS) {
+    meet(1, THREADS);
+    ROLLED for (int first = 0; first < tile.held; first += 2 * THREADS / OUTPUTS) {
       const int row = first + thread / (OUTPUTS / 2);
       const i64 place = (i64)__shfl_sync(~0u, target, row) * outputs + output;
-      const float row_factor = __shfl_sync(~0u, factor, row);
+      const float row_factor = __shfl_sync(~0u, factor, row) * (FP4 ? 0x1p64f : 0x1p30f);
       if (row >= tile.held) continue;
       float2 y = {0, 0};
       UNROLL for (int depth = 0; depth < DEPTH; depth++)

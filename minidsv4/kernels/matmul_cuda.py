@@ -29,12 +29,14 @@ def runs(x: Tensor, weight: Packed) -> bool:
 def _shape(routed: bool, typical_rows: float, outputs: int, row_boxes: int) -> Shape:
     """Taller units read the inputs less often. Shorter ones share out more evenly, and read longer runs of memory."""
     if routed:
-        rows = 8 if typical_rows <= 2 else 16 if typical_rows <= 12 else 32
-        return Shape(rows, 2, 2, 4) if rows == 8 and row_boxes % 4 == 0 else Shape(rows, 4, 2, 3 if rows == 8 else 2)
+        rows = 8 if typical_rows <= 2 else 16
+        return Shape(rows, 2, 2, 4) if 0.25 < typical_rows <= 2 and row_boxes % 4 == 0 else Shape(rows, 4, 2, 2)
     rows = max(8, int(typical_rows))
     if outputs < 4096:
-        return Shape(rows, 1, 1, 8) if rows == 8 else Shape(rows, 1, 2, 4)
-    return Shape(rows, 1, 2, 8) if typical_rows <= 2 and outputs < 8192 else Shape(rows, 2, 2, 4)
+        return Shape(rows, 1, 2, 8 if typical_rows <= 2 else 4)
+    if typical_rows <= 2:
+        return Shape(rows, 2, 2, 4)
+    return Shape(rows, 4 if outputs > 16384 and rows > 8 else 2, 2, 2)
 
 
 def matmul(

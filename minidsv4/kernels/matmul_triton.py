@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Products with FP8 and FP4 weights, of all rows or of each expert's. Chooses among three kernels.
 
 - Few rows wait for the weights to arrive: the CUDA kernel, where it runs.
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from minidsv4.kernels import matmul_cuda
 from minidsv4.kernels.experts import Routes
-from minidsv4.kernels.formats import E4M3, Packed
+from minidsv4.kernels.formats import E4M3, FP8_ROWS, Packed
 from minidsv4.kernels.formats_triton import exponent_above, load_vectors, power_of_two
 from minidsv4.kernels.launch_triton import begin, cdiv, dot, launch, padded
 
@@ -57,7 +58,7 @@ def _matmul(
 
     PAIRS is how many of the experts' pairs have the same row of x.
     """
-    program = begin(LONG=True).to(tl.int32)
+    program = begin(SETTLES=True).to(tl.int32)
     columns = GROUPS * tl.cdiv(share, N)
     # Several tiles of rows go through the weights together, so that both stay in the L2 cache.
     tile, column = program // (band * columns) * band + program % band, program // band % columns
@@ -100,12 +101,13 @@ def _matmul(
     tl.store(place, y, (item[:, None] < end) & (output < results))
 
 
-def fp8_tile(rows: float, outputs: int) -> tuple[tuple[int, int, int], dict[str, int]]:
+def _tile(fp8: bool, rows: float, outputs: int) -> tuple[int, int, int, int, int]:
+    """M, N, K, warps and stages."""
+    if not fp8:
+        return 16 if rows <= 32 else 64, 32, 64, 4, 3
     if rows > 256:
-        return (128, 256, 128), {"num_warps": 8, "num_stages": 4}
-    if outputs >= 8192 * 128 // rows:
-        return (64, 128, 128), {"num_warps": 4, "num_stages": 4}
-    return (64, 64, 256), {"num_warps": 4, "num_stages": 6}
+        return 128, 256, 128, 8, 4
+    return (64, 128, 128, 4, 4) if rows * outputs >= 1 << 20 else (64, 64, 256, 4, 6)
 
 
 def matmul(
@@ -122,21 +124,21 @@ def matmul(
     typical = padded(len(routes.weight)) * routes.weight.shape[1] / experts if routes else padded(rows)
     many = typical > (FP8_FROM_ROWS_PER_EXPERT if routes else FP8_FROM_ROWS)
     if matmul_cuda.runs(x, weight):
-        if many and routes and inputs >= 1024:
-            matmul_cuda.experts(*round_rows(x, reordered=True), weight, limit, routes, factors, out)
-            return out
         if not many:
             matmul_cuda.matmul(x, weight, limit, routes, factors, out, typical)
             return out
-    x_scale, tile, options = None, (16 if typical <= 32 else 64, 32, 64), {}
-    if fp8 := many and not routes and x.dtype == torch.bfloat16 and inputs % 256 == 0:
-        (x, x_scale), (tile, options) = round_rows(x), fp8_tile(typical, outputs)
-    tiles = min(results, experts - 1 + cdiv(results, tile[0]))
+        if routes and inputs >= 1024:
+            matmul_cuda.experts(*round_rows(x, reordered=True), weight, limit, routes, factors, out)
+            return out
+    fp8 = many and weight.format == FP8_ROWS and inputs % 256 == 0
+    x, x_scale, data = (*round_rows(x), weight.data.view(E4M3)) if fp8 else (x, None, weight.data)
+    M, N, K, warps, stages = _tile(fp8, typical, outputs)
+    tiles = min(results, experts - 1 + cdiv(results, M))
     band = min(tiles, 8)
     launch(
-        _matmul, (cdiv(tiles, band) * band * groups * cdiv(outputs // groups, tile[1]),),
-        x, x_scale, x.stride(0), len(routes.weight) if routes else rows, weight.data.view(E4M3) if fp8 else weight.data,
-        weight.scale, out, limit, routes and routes.count, routes and routes.pairs, factors,
-        outputs // groups, out.shape[1] // groups, inputs, band, groups, experts, results // rows, weight.format, *tile, **options,
+        _matmul, (cdiv(tiles, band) * band * groups * cdiv(outputs // groups, N),),
+        x, x_scale, x.stride(0), len(routes.weight) if routes else rows, data, weight.scale, out, limit,
+        routes and routes.count, routes and routes.pairs, factors, outputs // groups, out.shape[1] // groups, inputs,
+        band, groups, experts, results // rows, weight.format, M, N, K, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out

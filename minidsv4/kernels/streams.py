@@ -46,10 +46,14 @@ def collapse(X: Tensor, pre: Tensor, norm: Norm | None) -> Tensor:
 
 
 @fused
-def blend(X: Tensor, terms: tuple[Tensor, ...], mix: Mixes) -> Tensor:
-    """Xⱼ ← postⱼ y + Σᵢ combᵢⱼ Xᵢ, where y is the sum of one or two `terms`, each [rows, parts, d]."""
+def blend(X: Tensor, terms: tuple[Tensor, ...], mix: Mixes, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """Xⱼ ← postⱼ y + Σᵢ combᵢⱼ Xᵢ, where y is the sum of one or two `terms`, each [rows, parts, d].
+
+    Also gives the new streams' collapse, which is the next sublayer's input.
+    """
     y = torch.cat(terms, 1).float().sum(1, keepdim=True)
-    return (mix.post[..., None] * y + mix.comb.mT @ X.float()).to(X.dtype)
+    X = (mix.post[..., None] * y + mix.comb.mT @ X.float()).to(X.dtype)
+    return X, collapse(X, mix.pre, norm)
 
 
 @fused

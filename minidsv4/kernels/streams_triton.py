@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 import torch
 import triton
 import triton.language as tl
@@ -8,6 +9,8 @@ from minidsv4.kernels.linear_triton import partial_products, sum_of_parts
 from minidsv4.kernels.streams import Mixer, Mixes
 from minidsv4.kernels.vectors import Norm
 from minidsv4.kernels.vectors_triton import normalized
+
+WARPS = 16
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -62,29 +65,39 @@ def collapse(X: Tensor, pre: Tensor, norm: Norm | None) -> Tensor:
 
 @triton.jit
 def _blend(
-    X, first, second, post, comb, out,
+    X, first, second, pre, post, comb, weight, eps, out, collapsed,
     N: tl.constexpr, WIDTH: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    row, channel = begin(), tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
-    stream, real = tl.arange(0, N)[:, None], channel < WIDTH
-    y = tl.zeros((1, SPAN), tl.float32)
+    channel = tl.arange(0, SPAN)
+    real, y, x = channel < WIDTH, tl.zeros((SPAN,), tl.float32), tl.zeros((SPAN,), tl.float32)
+    if weight is not None:
+        gain = tl.load(weight + channel, real, 0)
+    row, streams, results = begin(), (), ()
     for part in tl.static_range(FIRST):
-        y += tl.load(first + (row * FIRST + part) * WIDTH + channel, real)
+        y += tl.load(first + (row * FIRST + part) * WIDTH + channel, real, 0)
     for part in tl.static_range(SECOND):
-        y += tl.load(second + (row * SECOND + part) * WIDTH + channel, real)
-    total = tl.load(post + row * N + stream) * y
+        y += tl.load(second + (row * SECOND + part) * WIDTH + channel, real, 0)
     for i in tl.static_range(N):
-        total += tl.load(comb + (row * N + i) * N + stream) * tl.load(X + (row * N + i) * WIDTH + channel, real)
-    tl.store(out + (row * N + stream) * WIDTH + channel, total, real)
+        streams += (tl.load(X + (row * N + i) * WIDTH + channel, real, 0),)
+    for j in tl.static_range(N):
+        total = tl.load(post + row * N + j) * y
+        for i in tl.static_range(N):
+            total += tl.load(comb + (row * N + i) * N + j) * streams[i]
+        results += (total.to(out.dtype.element_ty),)
+        x += tl.load(pre + row * N + j) * results[j]
+    for j in tl.static_range(N):  # last, since no load may pass a store
+        tl.store(out + (row * N + j) * WIDTH + channel, results[j], real)
+    if weight is not None:
+        x = normalized(x, gain, eps, WIDTH)
+    tl.store(collapsed + row * WIDTH + channel, x, real)
 
 
-def blend(X: Tensor, terms: tuple[Tensor, ...], mix: Mixes) -> Tensor:
-    (rows, n, d), out = X.shape, torch.empty_like(X)
-    parts = terms[0].shape[1], terms[1].shape[1] if len(terms) > 1 else 0
-    launch(
-        _blend, (rows, cdiv(d, 512)), X, terms[0], terms[-1], mix.post, mix.comb, out, n, d, *parts, 512, num_warps=2
-    )
-    return out
+def blend(X: Tensor, terms: tuple[Tensor, ...], mix: Mixes, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    (rows, n, d), (weight, eps) = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0)
+    results = torch.empty_like(X), X.new_empty(rows, d)
+    sizes = n, d, terms[0].shape[1], terms[1].shape[1] if len(terms) > 1 else 0, padded(d)
+    launch(_blend, (rows,), X, terms[0], terms[-1], *mix, weight, eps, *results, *sizes, num_warps=WARPS)
+    return results
 
 
 @triton.jit

@@ -31,8 +31,8 @@ class KVIndexTranslator:
         """The map of positions, or of entries that each cover `ratio` positions."""
         return PageMap(self.tables[space], request, self.page_size // ratio)
 
-    def write_slots(self, space: Space, request: Tensor, item: Tensor, ratio: int = 1) -> Tensor:
-        return lookup(item[:, None], self.pages(space, request, ratio)).clamp_(min=SINK)[:, 0]
+    def write_slots(self, space: Space, request: Tensor, position: Tensor) -> Tensor:
+        return lookup(position[:, None], self.pages(space, request)).clamp_(min=SINK)[:, 0]
 
     def window_reads(self, request: Tensor, last: Tensor, width: int, first: Tensor | None = None) -> Tensor:
         """The window slots of the `width` positions that end at `last`, but of none before `first`."""
@@ -43,10 +43,7 @@ class KVIndexTranslator:
 
     def entry_write_slots(self, batch: Batch, ratio: int) -> Tensor:
         """Where each row's compressed entry goes: to the sink, unless the row completes its group."""
-        if ratio == 1:
-            return batch.full_slot
-        entry = torch.where(batch.position % ratio == ratio - 1, batch.position // ratio, -1)
-        return self.write_slots(Space.FULL, batch.request, entry, ratio)
+        return batch.full_slot if ratio == 1 else batch.full_slot // ratio * (batch.full_slot % ratio == ratio - 1)
 
     def entry_reads(self, batch: Batch, entries: Tensor, ratio: int) -> Tensor:
         return lookup(entries, self.pages(Space.FULL, batch.request, ratio))

@@ -18,7 +18,7 @@ from minidsv4.kernels.formats import Packed
 from minidsv4.kernels.indexer import Candidates, select
 from minidsv4.kernels.linear import linear, linear_float32
 from minidsv4.kernels.streams import Mixer, blend, collapse, mixes
-from minidsv4.kernels.vectors import normalize, read, rotate, write
+from minidsv4.kernels.vectors import Norm, normalize, read, write
 from minidsv4.mem_cache.pools import DeepseekKVPool, PoolLayout
 from minidsv4.mem_cache.translator import Space
 from minidsv4.model.base import Hidden, Model
@@ -110,7 +110,6 @@ class Attention:
         self.compressor = Compressor(w, c, layer) if layer in c.kv_source_layer_ids else None
         self.indexer = Indexer(w / "indexer", c, layer) if layer in c.index_source_layer_ids else None
         self.frequencies = layer_frequencies(c, layer).to(w.source.device)
-        self.backwards = -self.frequencies
 
     def project(self, x: Tensor) -> Hidden:
         return tuple(linear(x, self.wq_a_wkv).split([self.config.q_lora_rank, self.config.head_dim], 1))
@@ -128,11 +127,11 @@ class Attention:
             self.write_kv(x, kv, batch, pool)
         if self.indexer:
             selection = self.indexer(x, qr, self.frequencies, selection.candidates, batch, pool)
-        q = rotate(linear(qr, self.wq_b).view(rows, -1, c.head_dim), batch.position, self.frequencies)
+        q = linear(qr, self.wq_b).view(rows, -1, c.head_dim)
         window = Reads(pool.windows[self.layer], batch.replay_window if self.layer > c.cut else batch.window)
-        heads = self.backend.latent(q, window, selection.reads if c.ratio(self.layer) else None, self.attn_sink)
-        groups = rotate(heads, batch.position, self.backwards).view(rows, c.o_groups, -1)
-        return linear(linear(groups, self.wo_a), self.wo_b), selection
+        selected = selection.reads if c.ratio(self.layer) else None
+        heads = self.backend.rotated_latent(q, batch.position, self.frequencies, window, selected, self.attn_sink)
+        return linear(linear(heads.view(rows, c.o_groups, -1), self.wo_a), self.wo_b), selection
 
 
 class Experts:
@@ -167,14 +166,15 @@ class Layer:
         self.hc_attn, self.hc_ffn = mixer(w, c, "attn"), mixer(w, c, "ffn")
 
     def __call__(
-        self, X: Tensor, pre: Tensor, selection: Selection, batch: Batch, pool: DeepseekKVPool
-    ) -> tuple[Tensor, Tensor, Selection]:
+        self, X: Tensor, x: Tensor, selection: Selection, next_norm: Norm | None, batch: Batch, pool: DeepseekKVPool
+    ) -> tuple[Tensor, Tensor, Tensor, Selection]:
+        """A sublayer's `pre` weighs the streams for the next one. Gives X, the next input, and the `pre` behind it."""
         mixing = beside(mixes, X, self.hc_attn)
-        y, selection = self.attn(collapse(X, pre, self.attn_norm), selection, batch, pool)
-        X = blend(X, (y[:, None],), mix := mixing())
+        y, selection = self.attn(x, selection, batch, pool)
+        X, x = blend(X, (y[:, None],), mixing(), self.ffn_norm)
         mixing = beside(mixes, X, self.hc_ffn)
-        terms = self.ffn(collapse(X, mix.pre, self.ffn_norm))
-        return blend(X, terms, mix := mixing()), mix.pre, selection
+        X, x = blend(X, self.ffn(x), mix := mixing(), next_norm)
+        return X, x, mix.pre, selection
 
 
 class DeepseekV41(Model[DeepseekKVPool]):
@@ -191,6 +191,7 @@ class DeepseekV41(Model[DeepseekKVPool]):
             Layer(w / f"layers.{i}", c, i, backend, c.n_routed_experts, c.num_experts_per_tok)
             for i in range(c.num_hidden_layers)
         ]
+        self.input_norms = [layer.attn_norm for layer in self.layers] + [self.norm]
         self.first_stream = torch.eye(1, c.hc_mult, device=w.source.device)
 
     def create_pool(self, layout: PoolLayout, draft_layers: int) -> DeepseekKVPool:
@@ -201,31 +202,35 @@ class DeepseekV41(Model[DeepseekKVPool]):
         rows = {"off": prompt_length, "bounded": W, "exact": max(W, 1 + later_layers * (W - 1))}[mode]
         return max(0, prompt_length - rows)
 
-    def start(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        X = F.embedding(tokens, self.embed)[:, None].repeat(1, self.config.hc_mult, 1)
-        return X, self.first_stream.repeat(len(X), 1)
+    def start(self, tokens: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
+        """X, x and pre."""
+        embedded = F.embedding(tokens, self.embed)
+        X = embedded[:, None].repeat(1, self.config.hc_mult, 1)
+        return X, normalize(embedded, norm), self.first_stream.expand(len(X), -1)
 
-    def enter(self, layer: int, X: Tensor, taps: list[Tensor], batch: Batch) -> Tensor:
+    def enter(self, layer: int, X: Tensor, x: Tensor, pre: Tensor, taps: list[Tensor], batch: Batch) -> Hidden:
         if layer in self.engrams:
             X = self.engrams[layer](X, batch.tokens)
+            x = collapse(X, pre.contiguous(), self.input_norms[layer])
         if layer in self.config.dspark_target_layer_ids:
             taps.append(X.mean(1))
-        return X
+        return X, x
+
+    def run(self, layers: range, hidden: Hidden, batch: Batch, pool: DeepseekKVPool) -> Hidden:
+        (X, x, *taps), selection = hidden, Selection()
+        for i in layers:
+            X, x, pre, selection = self.layers[i](X, x, selection, self.input_norms[i + 1], batch, pool)
+            X, x = self.enter(i + 1, X, x, pre, taps, batch)
+        return X, x, *taps
 
     def front(self, batch: Batch, pool: DeepseekKVPool) -> Hidden:
         taps: list[Tensor] = []
-        (X, pre), selection, cut = self.start(batch.tokens[:, 0]), Selection(), self.config.cut
-        for i in range(cut):
-            X, pre, selection = self.layers[i](self.enter(i, X, taps, batch), pre, selection, batch, pool)
-        X = self.enter(cut, X, taps, batch)
+        X, x = self.enter(0, *self.start(batch.tokens[:, 0], self.input_norms[0]), taps, batch)
+        X, x, *taps = self.run(range(self.config.cut), (X, x, *taps), batch, pool)
         if batch.uses_replay_batch:
-            x, attn = collapse(X, pre, self.layers[cut].attn_norm), self.layers[cut].attn
+            attn = self.layers[self.config.cut].attn
             attn.write_kv(x, attn.project(x)[1], batch, pool)
-        return X, pre, *taps
+        return X, x, *taps
 
     def back(self, hidden: Hidden, batch: Batch, pool: DeepseekKVPool) -> Hidden:
-        X, pre, *taps = hidden
-        X, pre, selection = self.layers[self.config.cut](X, pre, Selection(), batch, pool)
-        for i in range(self.config.cut + 1, len(self.layers)):
-            X, pre, selection = self.layers[i](self.enter(i, X, taps, batch), pre, selection, batch, pool)
-        return collapse(X, pre, self.norm), *taps
+        return self.run(range(self.config.cut, len(self.layers)), hidden, batch, pool)[1:]

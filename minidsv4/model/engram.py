@@ -22,7 +22,7 @@ from minidsv4.model.weights import Weights
 def classes_of_tokens(path: Path) -> list[int]:
     """Tokens that differ only in case, accents or white space share a class."""
     try:
-        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # the library raises nothing more specific
         raise StartupError(f"Engram needs the tokenizer, but {path} cannot be read: {error}") from None
     steps = [normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()]

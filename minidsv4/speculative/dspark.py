@@ -1,5 +1,6 @@
 """The drafter: a few more layers that propose a block of tokens at once, from the model's taps."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor
 from minidsv4.batch import Batch
 from minidsv4.kernels.linear import linear, linear_float32
 from minidsv4.kernels.sampling import choose
-from minidsv4.kernels.streams import collapse
 from minidsv4.kernels.vectors import normalize
 from minidsv4.mem_cache.pools import DeepseekKVPool
 from minidsv4.model.base import Hidden
@@ -48,10 +48,10 @@ class DSpark:
     def __call__(self, batch: Batch, pool: DeepseekKVPool, temperature: Tensor, key: Tensor) -> Draft:
         """`batch` has a block of rows for each request. Their window entries lie where context will replace them."""
         tokens, positions = batch.tokens.view(-1, self.block), batch.position.view(-1, self.block) + 1
-        X, pre = self.model.start(F.pad(tokens[:, :1], (0, self.block - 1), value=self.noise_token).flatten())
-        for layer in self.layers:
-            X, pre, _ = layer(X, pre, Selection(), batch, pool)
-        h = collapse(X, pre, None)
+        block = F.pad(tokens[:, :1], (0, self.block - 1), value=self.noise_token).flatten()
+        X, h, _ = self.model.start(block, self.layers[0].attn_norm)
+        for layer, following in itertools.zip_longest(self.layers, self.layers[1:]):
+            X, h, *_ = layer(X, h, Selection(), following.attn_norm if following else None, batch, pool)
         parallel = self.model.logits(normalize(h, self.norm)).unflatten(0, tokens.shape)
         chain, embedded, logits = [tokens[:, 0]], [], []
         for k in range(self.block):

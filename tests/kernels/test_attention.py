@@ -60,6 +60,15 @@ def test_latent_at_release_shapes(name, rows, window, selected):
     check_latent(name, BF16, RELEASE, rows, window, selected, True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "pairs"), [(1, 32), (200, 32), (3, 8)])
+def test_rotation_within_the_kernel_equals_rotation_around_it(rows, pairs):
+    q, turn = randn(rows, 64, 512, dtype=BF16) * 2, (randint(0, 1 << 20, rows), randn(pairs).abs())
+    rest = reads(rows, 128, 512, WINDOW, BF16)[0], reads(rows, 512, 512, COMPRESSED, BF16)[0], randn(64)
+    actual, expected = (backend_named(name).rotated_latent(q.clone(), *turn, *rest) for name in ("triton", "torch"))
+    assert error(actual, expected) < TOLERANCE[BF16]
+
+
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_grouped(name, dtype):
     request, last = torch.tensor([[2, 1, 1, 1, 3, 0], [70, 0, 1, 2, 149, 0]], device=DEVICE)

@@ -107,6 +107,7 @@ def test_streams(s, rows):
     assert_agree(*both(collapse, X, mix.pre.contiguous(), Norm(randn(d), 1e-20)))
     assert_agree(*both(collapse, X, mix.pre.contiguous(), None))
     terms = randn(rows, 6, d, dtype=s.dtype), randn(rows, 1, d, dtype=s.dtype)
-    assert_agree(*both(blend, X, terms, actual))
-    assert_agree(*both(blend, X, terms[1:], actual))
+    for own, norm in [(terms, Norm(randn(d), 1e-20)), (terms[1:], None)]:
+        for pair in zip(*both(blend, X, own, actual, norm), strict=True):
+            assert_agree(*pair)
     assert_agree(*both(add_gated, X, randn(rows, 5, d, dtype=s.dtype), randn(4, d), 1e-20))
