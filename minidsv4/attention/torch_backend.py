@@ -3,7 +3,6 @@
 import itertools
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from minidsv4.attention.base import AttentionBackend, Reads
@@ -12,6 +11,7 @@ from minidsv4.kernels.vectors import read
 
 TILE = 1 << 25  # elements of the largest temporary
 KEYS_AT_ONCE = 1 << 20  # elements of a copy of keys and values that stays in a CPU's cache
+LONGEST_RUN = 128
 
 
 class TorchBackend(AttentionBackend):
@@ -28,28 +28,37 @@ class TorchBackend(AttentionBackend):
         return out
 
     def grouped(self, q: Tensor, cache: Tensor, pages: PageMap, last: Tensor, longest: int) -> Tensor:
-        # The rows of one request share one copy of its keys. A graph cannot ask which rows those are.
+        # Copying keys out of the pool is most of the work. So a run of rows of one request shares one copy, and runs
+        # of equal length share that of their common prefix. A graph cannot ask which rows those are.
         capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
         runs = [1] * len(q) if capturing else pages.request.unique_consecutive(return_counts=True)[1].tolist()
-        out, start = torch.empty_like(q), 0
-        for run, alike in itertools.groupby(runs):
-            end = start + run * len(list(alike))
-            step = run * max(1, KEYS_AT_ONCE // (longest * cache[0].numel()))
-            for rows in (slice(first, min(first + step, end)) for first in range(start, end, step)):
-                out[rows] = _attend_runs(q[rows], cache, pages[rows][::run], last[rows].view(-1, run), longest)
-            start = end
+        pieces = [min(LONGEST_RUN, run - start) for run in runs for start in range(0, run, LONGEST_RUN)]
+        positions, out, end = torch.arange(longest, device=q.device), torch.empty_like(q), 0
+        for run, alike in itertools.groupby(pieces):
+            rows = slice(end, end := end + run * len(list(alike)))
+            visible = positions <= last[rows].view(-1, run, 1)
+            slots = lookup(positions.where(visible.any(1), -1), pages[rows][::run])
+            visible &= slots[:, None] >= 0
+            common = 0 if capturing else int(((slots == slots[0]) & visible.all(1)).all(0).cumprod(0).sum())
+            out[rows] = _attend(q[rows].unflatten(0, (-1, run)), cache, slots, visible, common)
         return out
 
 
-def _attend_runs(q: Tensor, cache: Tensor, pages: PageMap, last: Tensor, longest: int) -> Tensor:
-    (requests, run), (_, _, kv_heads, width) = last.shape, cache.shape
-    positions = torch.arange(longest, device=q.device)
-    slots = lookup(positions.where(positions <= last.amax(1, keepdim=True), -1), pages)
-    # An absent position reads one that is present, and is masked: cheaper than zeroing the copy.
-    entries = cache.index_select(0, slots.where(slots >= 0, slots.amax(1, keepdim=True)).clamp(min=0).flatten())
-    keys, values = entries.to(q.dtype).view(requests, longest, 2, kv_heads, width).permute(2, 0, 3, 1, 4)
-    visible, group = (positions <= last[..., None]) & (slots[:, None] >= 0), q.shape[1] // kv_heads
-    queries = q.reshape(requests, run, kv_heads, group, width).transpose(1, 2).flatten(2, 3)
-    out = F.scaled_dot_product_attention(queries, keys, values, visible.repeat_interleave(group, 1)[:, None])
-    out = out.unflatten(2, (run, group)).transpose(1, 2).reshape(q.shape)
+def _attend(q: Tensor, cache: Tensor, slots: Tensor, visible: Tensor, common: int) -> Tensor:
+    """q [runs, rows, heads, width] over `slots` [runs, positions], of which the first `common` are the same for all."""
+    (runs, rows, _, width), kv_heads = q.shape, cache.shape[2]
+    queries = (q.float() * width**-0.5).unflatten(2, (kv_heads, -1)).permute(2, 0, 1, 3, 4).flatten(2, 3)
+    # An absent position reads one that is present and gets no weight: cheaper than zeroing the copy.
+    own = slots.where(slots >= 0, slots.amax(1, keepdim=True)).clamp(min=0)[:, common:]
+    absent = ~visible[..., common:].repeat_interleave(queries.shape[2] // rows, 1)
+    out, step = torch.empty_like(queries), max(1, KEYS_AT_ONCE // max(1, own.shape[1] * cache[0].numel()))
+    prefix = cache.index_select(0, slots[0, :common]).float()
+    for part in (slice(start, start + step) for start in range(0, runs, step)):
+        rest = cache.index_select(0, own[part].flatten()).unflatten(0, own[part].shape).float()
+        for head in range(kv_heads):
+            x = queries[head, part]
+            scores = x @ prefix[:, 0, head].T, (x @ rest[:, :, 0, head].mT).masked_fill_(absent[part], -torch.inf)
+            weights = torch.cat(scores, 2).softmax(2)
+            out[head, part] = weights[..., :common] @ prefix[:, 1, head] + weights[..., common:] @ rest[:, :, 1, head]
+    out = out.unflatten(2, (rows, -1)).permute(1, 2, 0, 3, 4).reshape(runs * rows, -1, width)
     return out.masked_fill_(~visible.any(2).view(-1, 1, 1), 0)

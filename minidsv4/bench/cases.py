@@ -61,10 +61,8 @@ class Bench:
         model: Any = llm.engine.runner.model
         operations, size = floors.prefill_work(model, PREFILL)
         self.seconds["prefill"] = timer.prefill(PREFILL)
-        floor, note = (
-            operations / self.flops + size / self.bandwidth,
-            f"{operations / 1e12:.0f} TFLOP, {size / 1e9:.1f} GB",
-        )
+        floor = operations / self.flops + size / self.bandwidth
+        note = f"{operations / 1e12:.0f} TFLOP, {size / 1e9:.1f} GB"
         report(f"prefill of {PREFILL:,}, bounded replay", self.seconds["prefill"], floor, note)
 
     def _long_prefill(self, length: int) -> None:

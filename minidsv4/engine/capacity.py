@@ -45,7 +45,7 @@ def choose_pages(options: EngineOptions, load: Load, probe: BaseSWAKVPool, budge
 
     Of the rest a third holds window pages that slid out, without which a cached prefix is of no use.
     """
-    size, full_bytes, window_bytes = (probe.page_size, probe.page_bytes(Space.FULL), probe.page_bytes(Space.WINDOW))
+    size, full_bytes, window_bytes = probe.page_size, probe.page_bytes(Space.FULL), probe.page_bytes(Space.WINDOW)
     window = load.requests * ((probe.look_back + 2 * (load.block + 1)) // size + 2) + 2 * -(-load.rows // size)
     share = 0.5 if window_bytes and options.enable_prefix_caching else 0.0
     if options.kv_cache_tokens:

@@ -1,9 +1,9 @@
 """Start-up: size the pool, warm the kernels up, capture the graphs and time them."""
 
-import logging
 from dataclasses import replace
 
 import torch
+from tqdm import tqdm
 
 from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.capacity import Load, choose_pages, spare_bytes
@@ -16,8 +16,6 @@ from minidsv4.kernels.sampling import choose
 from minidsv4.mem_cache.pools import PoolLayout
 from minidsv4.mem_cache.translator import KVIndexTranslator, Space
 from minidsv4.speculative.budget import RowBudget
-
-log = logging.getLogger(__name__)
 
 CPU_TIMED_SIZES = (1, 2, 4, 6, 16, 64)
 
@@ -34,7 +32,6 @@ def build_runner(options: EngineOptions, loaded: Loaded, load: Load, device: tor
     layout = PoolLayout(translator, dict.fromkeys(Space, 0), loaded.cache_dtype, options.kv_cache_dtype == "auto")
     probe = Runner(model, drafter, model.create_pool(layout, draft_layers), state, sampler)
     if gpu:
-        log.info("Warming up; the first start also compiles the kernels")
         torch.cuda.empty_cache()
         warm_up(probe, load)
     pages = choose_pages(options, load, probe.pool, spare_bytes(options, device))
@@ -46,7 +43,8 @@ def build_runner(options: EngineOptions, loaded: Loaded, load: Load, device: tor
 
 def warm_up(runner: Runner, load: Load) -> None:
     """Kernels vary with the power of two above the row count alone, so nothing compiles after this."""
-    for size in sorted({min(1 << n, load.rows) for n in range(load.rows.bit_length() + 1)}, reverse=True):
+    sizes = sorted({min(1 << n, load.rows) for n in range(load.rows.bit_length() + 1)}, reverse=True)
+    for size in tqdm(sizes, desc="Warming up (the first start compiles the kernels)", delay=1):
         runner.rehearse(size)
         x, line, position = (part[: load.requests] for part in runner.whole(size, runner.longest))
         chosen = choose(runner.model.logits(x), runner.sampler.temperature[line], runner.sampler.key[line], position)

@@ -72,7 +72,7 @@ template <int SIZE>
 DEVICE void list_tiles(const int* count, int experts, Tile* tiles, int& total) {
   const int lane = threadIdx.x % 32, share = (experts + 31) / 32, end = min(experts, (lane + 1) * share);
   int own = 0;
-  _Pragma("unroll 2") for (int e = lane * share; e < end; e++) own += (count[e] + SIZE - 1) / SIZE;
+  ROLLED for (int e = lane * share; e < end; e++) own += (count[e] + SIZE - 1) / SIZE;
   int through = own;
   UNROLL for (int step = 1; step < 32; step *= 2) {
     const int earlier = __shfl_up_sync(~0u, through, step);
@@ -81,7 +81,8 @@ DEVICE void list_tiles(const int* count, int experts, Tile* tiles, int& total) {
   if (lane == 31) total = through;
   tiles += through - own;
   ROLLED for (int e = lane * share; e < end; e++)
-    ROLLED for (int first = 0; first < count[e]; first += SIZE) *tiles++ = {(short)e, (short)min(SIZE, count[e] - first), first};
+    ROLLED for (int first = 0; first < count[e]; first += SIZE)
+      *tiles++ = {(short)e, (short)min(SIZE, count[e] - first), first};
 }
 
 // A ring of buffers between those who fetch and those who compute. Item i goes through buffer i % STAGES.
@@ -98,8 +99,8 @@ struct Ring {
   DEVICE u32 filling(u32 item) { return shared_address(filled + item % STAGES); }
   DEVICE u32 emptying(u32 item) { return shared_address(emptied + item % STAGES); }
   DEVICE static void wait(u32 barrier, u32 round) {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(barrier),
-                 "r"(round % 2) : "memory");
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
+                 ::"r"(barrier), "r"(round % 2) : "memory");
   }
   DEVICE void wait_for_room(u32 item) { wait(emptying(item), item / STAGES + 1); }
   DEVICE void wait_for(u32 item) { wait(filling(item), item / STAGES); }
@@ -132,8 +133,8 @@ DEVICE void wait_for_products() {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
-DEVICE void arrive(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-DEVICE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+DEVICE void arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void meet(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 #define SUMS4(s, i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
 #define SUMS16(s, i) SUMS4(s, i), SUMS4(s, i + 4), SUMS4(s, i + 8), SUMS4(s, i + 12)

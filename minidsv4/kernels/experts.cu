@@ -1,8 +1,8 @@
 // Many FP8 rows through FP4 experts, on the FP8 tensor cores.
 //
 // A unit of work is 128 weight rows and a tile of up to ROWS input rows; blocks take units in turn. The third warpgroup
-// fetches 128 channels at a time. The other two turn 64 weight rows each into FP8, in registers, by a table look-up that
-// also applies the block's scale relative to the row's largest. That is exact unless they are more than 2^14 apart.
+// fetches 128 channels at a time. The other two turn 64 weight rows each into FP8, in registers, by a look-up that also
+// applies the block's scale relative to the row's largest. That is exact unless they are more than 2^14 apart.
 // A lane's 16 bytes are one scale's block, so the caller reorders each 128 inputs as the tensor cores then need them.
 //
 // Set by the caller: GATED, and how many PAIRS have the same input row. A row has more than STAGES * 128 channels.
@@ -55,11 +55,14 @@ DEVICE void compute(Memory& m, const Unit& unit, int item, int chunks, int held,
     UNROLL for (int step = 0; step < 4; step++) {
       const u32* w = a[step];
       if constexpr (PARTS == 4)
-        asm volatile("wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 {" OPERANDS128 "}, {%128,%129,%130,%131}, %132, 1, 1, 1;"
+        asm volatile("wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 {" OPERANDS128 "},"
+                     "{%128,%129,%130,%131}, %132, 1, 1, 1;"
                      : SUMS128(sums) : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(inputs + 2 * step));
       else UNROLL for (int part = 0; part < PARTS; part++)
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" OPERANDS32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1;"
-                     : SUMS32(sums, 32 * part) : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(inputs + 512 * part + 2 * step));
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" OPERANDS32 "},"
+                     "{%32,%33,%34,%35}, %36, 1, 1, 1;"
+                     : SUMS32(sums, 32 * part)
+                     : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(inputs + 512 * part + 2 * step));
     }
     wait_for_products(), pin(sums);
     m.ring.release(item);
@@ -71,16 +74,21 @@ DEVICE void compute(Memory& m, const Unit& unit, int item, int chunks, int held,
   UNROLL for (int i = 0; i < 16 * PARTS; i++) {
     const int input = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
     const int2 own = (unit.target_and_factor + 2 * t)[input];
-    const float factor = __int_as_float(own.y), first = sums[at] * scale[0] * factor, second = sums[at + 2] * scale[1] * factor;
+    const float factor = __int_as_float(own.y);
+    const float first = sums[at] * scale[0] * factor, second = sums[at + 2] * scale[1] * factor;
     const u32 result = GATED ? pair_of(swiglu(first, second, limit), 0) : pair_of(first, second);
     const u8* place = out + (i64)own.x * (outputs / 2 * BYTES);
-    if (GATED) asm("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p st.global.u16 [%0], %1; }" ::"l"(place), "r"(result), "r"(input), "r"(held - 2 * t));
-    else asm("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p st.global.u32 [%0], %1; }" ::"l"(place), "r"(result), "r"(input), "r"(held - 2 * t));
+    // As a branch, each of these would hold up the next.
+    if (GATED) asm("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p st.global.u16 [%0], %1; }"
+                   ::"l"(place), "r"(result), "r"(input), "r"(held - 2 * t));
+    else asm("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p st.global.u32 [%0], %1; }"
+             ::"l"(place), "r"(result), "r"(input), "r"(held - 2 * t));
   }
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) experts(
-    const u8* weights, const u8* scales, const u8* exponents, int outputs, int inputs, const u8* x, const float* x_scales, int rows,
+    const u8* weights, const u8* scales, const u8* exponents, int outputs, int inputs,
+    const u8* x, const float* x_scales, int rows,
     u8* out, float limit, const int* count, int experts, const int* pairs, const float* factors) {
   extern __shared__ __align__(1024) u8 memory[];
   Memory& m = *(Memory*)memory;
@@ -137,13 +145,15 @@ extern "C" __global__ void __launch_bounds__(384, 1) experts(
         copy16(m.weights[stage][32 * i] + thread * 16, own_weights + (16 * i * inputs + 64 * chunk));
       copy_few<4>(m.scales[stage][thread], own_scales + 4 * chunk);
       UNROLL for (int i = 0; i < ROWS / 16; i++)
-        copy16(m.inputs[stage] + tile_offset(thread / 8, thread % 8) + i * 16 * 128, x + 128 * chunk + sources[i], 16 * i < tile.held);
+        copy16(m.inputs[stage] + tile_offset(thread / 8, thread % 8) + i * 16 * 128, x + 128 * chunk + sources[i],
+               16 * i < tile.held);
       m.ring.arrive_after_copies(item + chunk);
     };
     if (thread < 8) copy16(unit.exponent + 16 * thread, exponents + first_row + 16 * thread);
     for (int chunk = 0; chunk < 4; chunk++) fetch(chunk);
     UNROLL for (int i = 0; i < 2; i++)
-      unit.target_and_factor[thread + 128 * i] = {results[i].x, __float_as_int(__int_as_float(results[i].y) * row_scales[i])};
+      unit.target_and_factor[thread + 128 * i] =
+          {results[i].x, __float_as_int(__int_as_float(results[i].y) * row_scales[i])};
     __threadfence_block();
     for (int chunk = 4; chunk < chunks; chunk++) fetch(chunk);
   });

@@ -48,7 +48,8 @@ DEVICE void unpack(const Share& share, u8* tile, int key, int quarter) {
         UNROLL for (int w = 0; w < 4; w++)
           unpack_e2m1(words[w], pair_product(factors[w / 2], pair_of_exponent(127 + 118)), pairs + 4 * w);
       } else {
-        UNROLL for (int w = 0; w < 4; w++) unpack_e4m3(words[w], pair_of_exponent(share.scale[k][i] + 112), pairs + 2 * w);
+        UNROLL for (int w = 0; w < 4; w++)
+          unpack_e4m3(words[w], pair_of_exponent(share.scale[k][i] + 112), pairs + 2 * w);
       }
       UNROLL for (int j = 0; j < GROWTH; j++)
         *(uint4*)(tile + tile_offset(key, (quarter * GROWTH + j) % 8) + (i * GROWTH / 2 * PANEL + k * 8 * 128)) =
@@ -144,7 +145,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
         show_to_tensor_cores(), pin(score), open_products();
         UNROLL for (int panel = 0; panel < 8; panel++)
           UNROLL for (int step = 0; step < 4; step++)
-            asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS32 "}, %32, %33, 1, 1, 1, 0, 0;"
+            asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS32 "},"
+                         "%32, %33, 1, 1, 1, 0, 0;"
                          : SUMS32(score, 0)
                          : "l"(left + panel * PANEL / 16 + 2 * step), "l"(right + panel * PANEL / 16 + 2 * step));
         wait_for_products(), pin(score);
@@ -155,11 +157,13 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
         // Any reference near the best score will do, and keeping it saves the decay.
         if (__any_sync(~0u, top[0] * SCALE > best[0] + 8 || top[1] * SCALE > best[1] + 8))
           UNROLL for (int h = 0; h < 2; h++) {
-            UNROLL for (int other = 1; other < 4; other *= 2) top[h] = fmaxf(top[h], __shfl_xor_sync(~0u, top[h], other));
+            UNROLL for (int other = 1; other < 4; other *= 2)
+              top[h] = fmaxf(top[h], __shfl_xor_sync(~0u, top[h], other));
             top[h] = fmaxf(top[h] * SCALE, best[h]);
             decay[h] = exp2f(best[h] - top[h]), best[h] = top[h], mass[h] *= decay[h];
           }
-        UNROLL for (int i = 0; i < 32; i++) score[i] = exp2f(score[i] * SCALE - best[i / 2 % 2]), mass[i / 2 % 2] += score[i];
+        UNROLL for (int i = 0; i < 32; i++)
+          score[i] = exp2f(score[i] * SCALE - best[i / 2 % 2]), mass[i / 2 % 2] += score[i];
         UNROLL for (int i = 0; i < 4; i++) store_pairs(m.weights[b], 2 * i, score + 8 * i, 1, 1);
         m.decay[b][head] = decay[0], m.decay[b][head + 8] = decay[1];
         if (turn == turns - 1) UNROLL for (int h = 0; h < 2; h++) {
@@ -170,11 +174,13 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
       }
       meet(WEIGHED, 256);
       const float decay[] = {m.decay[b][head], m.decay[b][head + 8]};
-      if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1)) UNROLL for (int i = 0; i < 128; i++) total[i] *= decay[i / 2 % 2];
+      if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1))
+        UNROLL for (int i = 0; i < 128; i++) total[i] *= decay[i / 2 % 2];
       const i64 left = tile_descriptor(m.weights[b]), right = tile_descriptor(m.entries[b] + group * 4 * PANEL, PANEL);
       show_to_tensor_cores(), pin(total), open_products();
       UNROLL for (int step = 0; step < 4; step++)
-        asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" OPERANDS128 "}, %128, %129, 1, 1, 1, 0, 1;"
+        asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" OPERANDS128 "},"
+                     "%128, %129, 1, 1, 1, 0, 1;"
                      : SUMS128(total) : "l"(left + 2 * step), "l"(right + 128 * step));
       wait_for_products(), pin(total);
       if (turn + 2 < turns) arrive(EMPTIED + b, 384);
@@ -188,7 +194,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
     // Through the queries' memory, so that whole lines go out.
     u8* staged = m.queries + group * 4 * PANEL;
     const float share[] = {m.share[head], m.share[head + 8]};
-    UNROLL for (int i = 0; i < 16; i++) store_pairs(staged + i / 4 * PANEL, i % 4 * 2, total + 8 * i, share[0], share[1]);
+    UNROLL for (int i = 0; i < 16; i++)
+      store_pairs(staged + i / 4 * PANEL, i % 4 * 2, total + 8 * i, share[0], share[1]);
     __syncwarp();
     UNROLL for (int i = warp * 16; i < warp * 16 + 16; i++)
       *(uint4*)(out + ((first_head + i) * parts + part) * 1024 + group * 512 + lane * 16) =

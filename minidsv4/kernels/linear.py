@@ -46,7 +46,19 @@ def linear(x: Tensor, weight: Packed, swiglu_limit: float | None = None) -> Tens
     return (y if swiglu_limit is None else swiglu(y, swiglu_limit)).to(x.dtype)
 
 
+def dense(x: Tensor, weight: Tensor) -> Tensor:
+    """Through an unquantised weight. On a CPU, oneDNN can be twice as fast as the BLAS that PyTorch would call."""
+    if (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and weight.nbytes > SMALL_WEIGHT_BYTES
+        and torch.backends.mkldnn.is_available()
+    ):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return F.linear(x, weight)
+
+
 @fused
 def linear_float32(x: Tensor, weight: Tensor) -> Tensor:
     """Through an unquantised weight, without rounding the result."""
-    return F.linear(x.float(), weight.float())
+    return dense(x.float(), weight.float())

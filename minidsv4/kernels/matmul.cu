@@ -1,7 +1,7 @@
 // A few bfloat16 rows through FP8 weights with a scale per row, or through FP4 experts, at the speed of memory.
 //
-// A unit of work is OUTPUTS weight rows and a tile of up to ROWS input rows; blocks take units in turn. One warp streams
-// the weights through a ring of buffers, three stream the inputs, and eight unpack the weights in registers and multiply.
+// A unit of work is OUTPUTS weight rows and a tile of up to ROWS input rows; blocks take units in turn. One warp
+// streams the weights through a ring of buffers, three stream the inputs, and eight unpack and multiply in registers.
 // The order of channels in a sum is free, so a lane takes 16 adjacent bytes of a row and the inputs that go with them.
 //
 // A block has its multiprocessor's shared memory to itself, and fills it while the kernels before it still run. It lets
@@ -33,8 +33,8 @@ DEVICE void multiply(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1)
 DEVICE void copy_box(void* to, const TensorMap& map, int byte, int row, u32 barrier) {
   asm volatile("{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p;"
                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3}], [%4], p; }" ::"r"(shared_address(to)), "l"(&map), "r"(byte), "r"(row), "r"(barrier)
-               : "memory");
+               " [%0], [%1, {%2, %3}], [%4], p; }"
+               ::"r"(shared_address(to)), "l"(&map), "r"(byte), "r"(row), "r"(barrier) : "memory");
 }
 DEVICE void copy_bytes(void* to, const void* from, int bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
@@ -48,7 +48,8 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
   extern __shared__ __align__(1024) u8 memory[];
   Memory& m = *(Memory*)memory;
   const int thread = threadIdx.x, warp = __shfl_sync(~0u, thread / 32, 0), lane = thread % 32;
-  const int input_bytes = min(rows, ROWS) * INPUT_PITCH, columns = outputs / OUTPUTS, chunks = (row_boxes + BOXES - 1) / BOXES;
+  const int input_bytes = min(rows, ROWS) * INPUT_PITCH;
+  const int columns = outputs / OUTPUTS, chunks = (row_boxes + BOXES - 1) / BOXES;
   u8* inputs = memory + sizeof(Memory);
   Tile* tiles = (Tile*)(inputs + STAGES * input_bytes);
 
@@ -80,11 +81,13 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
         m.ring.wait_for_room(item);
         if (lane == 0) m.ring.arrive_with_bytes(item, boxes * 128 * OUTPUTS);
         __syncwarp();
-        if (lane < boxes) copy_box(m.weights[stage][lane], weights, (box + lane) * 128, first_row, m.ring.filling(item));
+        if (lane < boxes)
+          copy_box(m.weights[stage][lane], weights, (box + lane) * 128, first_row, m.ring.filling(item));
         if (!FP4) continue;
         UNROLL for (int row = 0; row < OUTPUTS; row += 32)
           UNROLL for (int i = 0; i < BOXES; i++)
-            if (i < boxes) copy_few<8>(m.scales[stage][i][row + lane], own_scales + (row * row_boxes + box) * 8 + i * 8);
+            if (i < boxes)
+              copy_few<8>(m.scales[stage][i][row + lane], own_scales + (row * row_boxes + box) * 8 + i * 8);
         m.ring.arrive_after_copies(item);
       }
     });

@@ -47,11 +47,10 @@ def matmul(
     s = _shape(bool(routes), typical_rows, outputs, row_bytes // 128)
     rows, experts = (len(routes.weight), len(routes.count)) if routes else (len(x), 1)
     height, tiles = 16 * s.SLABS * s.WIDTH, min(len(out), experts - 1 + cdiv(len(out), s.ROWS))
+    # The sizes of the kernel's `Memory`, and of what follows it.
     inputs = min(padded(rows), s.ROWS) * (s.BOXES * (512 if routes else 256) + 16)
-    stage, sums = (
-        s.BOXES * (height * 136 if routes else height * 128 + 16) + inputs + 16,
-        32 // s.WIDTH * s.ROWS * (height + 4),
-    )
+    stage = s.BOXES * (height * 136 if routes else height * 128 + 16) + inputs + 16
+    sums = 32 // s.WIDTH * s.ROWS * (height + 4)
     stages = max(2, (RING_BYTES - sums) // stage)
     cuda.kernel("matmul", FP4=bool(routes), STAGES=stages, **s._asdict())(
         (cuda.even_share(tiles * outputs // height), 1), 384, stages * stage + sums + 8 * tiles + 16,

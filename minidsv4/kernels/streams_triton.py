@@ -4,13 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minidsv4.kernels.launch_triton import begin, cdiv, launch, padded
+from minidsv4.kernels.launch_triton import begin, launch, padded
 from minidsv4.kernels.linear_triton import partial_products, sum_of_parts
 from minidsv4.kernels.streams import Mixer, Mixes
 from minidsv4.kernels.vectors import Norm
 from minidsv4.kernels.vectors_triton import normalized
-
-WARPS = 16
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -96,7 +94,7 @@ def blend(X: Tensor, terms: tuple[Tensor, ...], mix: Mixes, norm: Norm | None) -
     (rows, n, d), (weight, eps) = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0)
     results = torch.empty_like(X), X.new_empty(rows, d)
     sizes = n, d, terms[0].shape[1], terms[1].shape[1] if len(terms) > 1 else 0, padded(d)
-    launch(_blend, (rows,), X, terms[0], terms[-1], *mix, weight, eps, *results, *sizes, num_warps=WARPS)
+    launch(_blend, (rows,), X, terms[0], terms[-1], *mix, weight, eps, *results, *sizes, num_warps=16)
     return results
 
 

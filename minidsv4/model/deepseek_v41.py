@@ -47,10 +47,8 @@ class Compressor:
         self.layer, self.ratio, D = layer, c.ratio(layer), c.head_dim
         self.wkv = (w / "compressor").dense(c.hidden_size, {"wkv": D, "wgate": D} if self.ratio > 1 else {"wkv": D})
         self.norm = w.norm("compressor.norm", D)
-        self.wk, self.k_norm = (
-            w.dense(D, {"indexer.wk": c.index_head_dim}),
-            w.norm("indexer.k_norm", c.index_head_dim),
-        )
+        self.wk = w.dense(D, {"indexer.wk": c.index_head_dim})
+        self.k_norm = w.norm("indexer.k_norm", c.index_head_dim)
 
     def __call__(self, x: Tensor, frequencies: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
         c = linear_float32(x, self.wkv)
@@ -84,23 +82,17 @@ class Indexer:
         u = Packed.empty(shape, keys.format, keys.data.dtype, x.device)
         write(linear(qr, self.wq_b).view(shape), None, batch.position, frequencies, u, None)
         w = linear_float32(x, self.weights_proj)  # its constant factor would not change the order
-        pages, visible = (pool.translator.pages(Space.FULL, batch.request, ratio), (batch.position + 1) // ratio)
+        pages, visible = pool.translator.pages(Space.FULL, batch.request, ratio), (batch.position + 1) // ratio
         forms = (c.candidate_topk_blocks, c.candidate_block_size) if self.layer == c.candidate_source_layer_id else None
         entries, formed = select(w, u, keys, pages, visible, batch.longest // ratio, c.index_topk, among, forms)
-        return Selection(
-            Reads(pool.entries[source], pool.translator.entry_reads(batch, entries, ratio)), formed or among
-        )
+        slots = pool.translator.entry_reads(batch, entries, ratio)
+        return Selection(Reads(pool.entries[source], slots), formed or among)
 
 
 class Attention:
     def __init__(self, w: Weights, c: DeepseekV41Config, layer: int, backend: AttentionBackend) -> None:
-        d, D, H, rank, inner = (
-            c.hidden_size,
-            c.head_dim,
-            c.num_attention_heads,
-            c.q_lora_rank,
-            c.o_groups * c.o_lora_rank,
-        )
+        d, D, H = c.hidden_size, c.head_dim, c.num_attention_heads
+        rank, inner = c.q_lora_rank, c.o_groups * c.o_lora_rank
         self.config, self.layer, self.backend = c, layer, backend
         self.wq_a_wkv = w.fp8(d, {"wq_a": rank, "wkv": D})
         self.q_norm, self.kv_norm = w.norm("q_norm", rank), w.norm("kv_norm", D)
@@ -161,7 +153,7 @@ class Layer:
     def __init__(
         self, w: Weights, c: DeepseekV41Config, layer: int, backend: AttentionBackend, experts: int, per_row: int
     ) -> None:
-        self.attn, self.ffn = (Attention(w / "attn", c, layer, backend), Experts(w / "ffn", c, experts, per_row))
+        self.attn, self.ffn = Attention(w / "attn", c, layer, backend), Experts(w / "ffn", c, experts, per_row)
         self.attn_norm, self.ffn_norm = w.norm("attn_norm", c.hidden_size), w.norm("ffn_norm", c.hidden_size)
         self.hc_attn, self.hc_ffn = mixer(w, c, "attn"), mixer(w, c, "ffn")
 

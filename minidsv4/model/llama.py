@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -10,7 +9,7 @@ from minidsv4.attention.base import AttentionBackend
 from minidsv4.batch import Batch
 from minidsv4.configs.model import LlamaConfig
 from minidsv4.configs.options import ReplayMode
-from minidsv4.kernels.linear import swiglu
+from minidsv4.kernels.linear import dense, swiglu
 from minidsv4.kernels.vectors import normalize, rotate
 from minidsv4.mem_cache.pools import GroupedQueryKVPool, PoolLayout
 from minidsv4.mem_cache.translator import Space
@@ -36,7 +35,7 @@ class Layer:
     def write_kv(self, x: Tensor, batch: Batch, pool: GroupedQueryKVPool) -> Tensor:
         """Gives the queries."""
         cache = pool.layers[self.index]
-        qkv = F.linear(normalize(x, self.attn_norm), self.qkv).view(len(x), -1, cache.shape[3])
+        qkv = dense(normalize(x, self.attn_norm), self.qkv).view(len(x), -1, cache.shape[3])
         rotate(qkv[:, : -cache.shape[2]], batch.position, self.frequencies)
         cache[batch.full_slot] = qkv[:, self.heads :].unflatten(1, (2, -1)).to(cache.dtype)
         return qkv[:, : self.heads]
@@ -44,8 +43,8 @@ class Layer:
     def finish(self, x: Tensor, q: Tensor, batch: Batch, pool: GroupedQueryKVPool) -> Tensor:
         pages = pool.translator.pages(Space.FULL, batch.request)
         heads = self.backend.grouped(q, pool.layers[self.index], pages, batch.position, batch.longest)
-        x = torch.addmm(x, heads.flatten(1), self.out.T)
-        return torch.addmm(x, swiglu(F.linear(normalize(x, self.mlp_norm), self.gate_up), math.inf), self.down.T)
+        x = x + dense(heads.flatten(1), self.out)
+        return x + dense(swiglu(dense(normalize(x, self.mlp_norm), self.gate_up), math.inf), self.down)
 
 
 class Llama(Model[GroupedQueryKVPool]):

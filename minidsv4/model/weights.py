@@ -55,7 +55,7 @@ class Weights:
     def fp8(self, inputs: int, outputs: dict[str, int], interleaved: bool = False) -> Packed:
         format = Format("e4m3", "e8m0", self.block[1])
         parts = [self.packed(name, rows, inputs, format, self.block[0]) for name, rows in outputs.items()]
-        data, scale = (joined([p.data for p in parts], interleaved), joined([p.scale for p in parts], interleaved))
+        data, scale = joined([p.data for p in parts], interleaved), joined([p.scale for p in parts], interleaved)
         return prepare(Packed(data, scale, format), self.dtype)
 
     def fp4_experts(self, count: int, inputs: int, outputs: int, *names: str) -> Packed:
@@ -63,9 +63,7 @@ class Weights:
         stack = Packed.empty((count, outputs * len(names), inputs), FP4_WEIGHT, self.dtype, self.source.device)
         for expert in range(count):
             for offset, name in enumerate(names):
-                part, rows = (
-                    self.packed(f"{expert}.{name}", outputs, inputs, FP4_WEIGHT),
-                    slice(offset, None, len(names)),
-                )
+                part = self.packed(f"{expert}.{name}", outputs, inputs, FP4_WEIGHT)
+                rows = slice(offset, None, len(names))
                 stack.data[expert, rows], stack.scale[expert, rows] = part.data, part.scale
         return stack

@@ -70,9 +70,13 @@ def test_rotation_within_the_kernel_equals_rotation_around_it(rows, pairs):
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_grouped(name, dtype):
-    request, last = torch.tensor([[2, 1, 1, 1, 3, 0], [70, 0, 1, 2, 149, 0]], device=DEVICE)
+@pytest.mark.parametrize(
+    "rows", [[[2, 1, 1, 1, 3, 0], [70, 0, 1, 2, 149, 0]], [[2, 3, 1, 1, 1, 1], [70, 40, 33, 34, 35, 36]]]
+)
+def test_grouped(name, dtype, rows):
+    request, last = torch.tensor(rows, device=DEVICE)
     pages, q = shuffled_pages(request, 10, 16), randn(6, 12, 64, dtype=dtype)[:, :9]
+    pages.table[2:, :2] = pages.table[1, :2]  # a cached prefix
     cache, positions = randn(31 * 16, 2, 3, 64, dtype=dtype), torch.arange(150, device=DEVICE)
     slots = pages.table[request][:, positions // 16] * 16 + positions % 16
     visible = (positions <= last[:, None]) & (request[:, None] > 0)
