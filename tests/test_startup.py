@@ -80,6 +80,7 @@ def test_an_unknown_or_malformed_config_is_refused(config, words):
     ("changes", "words"),
     [
         (dict(scoring_func="softmax"), "scoring_func"),
+        (dict(swiglu_limit=float("nan")), "swiglu_limit"),
         (dict(kv_source_layer_ids=[4, 6]), "layer 2 has no KV source"),
         (dict(engram_compressed_vocab_size=400), "423 token classes"),
         (dict(engram_num_embeddings=[660, 900]), "should be 864"),

@@ -100,7 +100,7 @@ def test_temporary_memory_stays_flat_as_the_context_grows():
     for longest in (1 << 15, 1 << 18):
         arguments, visible = inputs(RELEASE, [1] * 4096, longest), randint(longest - 9, longest, 4096)
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]  # without the allocator's own rounding
         select(*arguments, visible, longest, 512, None, (2048, 8))
-        peaks.append(torch.cuda.max_memory_allocated() - before)
+        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     assert peaks[1] <= peaks[0]
