@@ -61,9 +61,7 @@ def test_a_folder_saved_on_windows_loads_alike(tmp_path):
         if path.suffix == ".json":
             content = json.loads(path.read_text()) | ({} if path.name == "tokenizer.json" else {"unknown": 1})
             text = json.dumps(content, indent=1, ensure_ascii=False)
-            (tmp_path / path.name).write_text(
-                text, "utf-8" if path.name == "tokenizer.json" else "utf-8-sig", newline="\r\n"
-            )
+            (tmp_path / path.name).write_text(text, "utf-8-sig", newline="\r\n")
         else:
             (tmp_path / path.name).symlink_to(path)
     saved, original = (LLM(folder, device="cpu", speculative="off") for folder in (tmp_path, CHECKPOINT))
@@ -134,16 +132,3 @@ def test_speculation_changes_no_penalised_or_constrained_answer(monkeypatch, dev
     assert llm.generate(prompts, params) == expected
     assert llm.engine.counters.accepted_tokens > llm.engine.counters.drafts
     assert not grammars or re.fullmatch("[a-f]{5,12}", expected[3].text)
-
-
-def test_a_checkpoint_with_engram_loads_alike_when_windows_saved_its_json(tmp_path):
-    for path in CHECKPOINT.iterdir():
-        if path.suffix == ".json":
-            (tmp_path / path.name).write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
-        else:
-            (tmp_path / path.name).symlink_to(path)
-    params = SamplingParams(max_tokens=4, temperature=0, logprobs=2)
-    answers = [
-        LLM(model, device="cpu", speculative="off").generate("Hello", params) for model in (tmp_path, CHECKPOINT)
-    ]
-    assert answers[0] == answers[1]
