@@ -1,11 +1,11 @@
 """The one sampling rule: argmax of logits / temperature plus Gumbel noise keyed by (key, position, token)."""
 
-import torch
 from torch import Tensor
 
 from minidsv4.kernels.dispatch import fused
 
 WORD = 0xFFFFFFFF
+NOISE_RANGE = 26  # the noise lies between -2.9 and 22.9
 
 
 def _scramble(x: Tensor) -> Tensor:
@@ -15,10 +15,9 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ x >> 16
 
 
-def gumbel(key: Tensor, position: Tensor, vocabulary: int) -> Tensor:
+def gumbel(key: Tensor, position: Tensor, token: Tensor) -> Tensor:
     low, high = key[:, None] & WORD, key[:, None] >> 32 & WORD
     row = _scramble(low ^ _scramble(position[:, None].long() + 1))
-    token = torch.arange(vocabulary, device=key.device)
     bits = _scramble((_scramble(token ^ row) + _scramble(high ^ row)) & WORD)
     # The largest noise comes from the smallest uniforms, where float32 is finest.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
@@ -28,6 +27,8 @@ def gumbel(key: Tensor, position: Tensor, vocabulary: int) -> Tensor:
 @fused
 def choose(logits: Tensor, temperature: Tensor, key: Tensor, position: Tensor) -> Tensor:
     """The token for each row's `position`. Temperature 0 is greedy."""
-    if bool(temperature.any()):
-        logits = logits + temperature[:, None] * gumbel(key, position, logits.shape[1])
-    return logits.argmax(1)
+    if not temperature.any():
+        return logits.argmax(1)
+    hopeless = logits < logits.amax(1, keepdim=True) - NOISE_RANGE * temperature[:, None]
+    (tokens,) = (~hopeless.all(0)).nonzero(as_tuple=True)
+    return tokens[(logits[:, tokens] + temperature[:, None] * gumbel(key, position, tokens)).argmax(1)]
