@@ -1,11 +1,13 @@
 """The one sampling rule: argmax of logits / temperature plus Gumbel noise keyed by (key, position, token)."""
 
+import torch
 from torch import Tensor
 
 from minidsv4.kernels.dispatch import fused
 
 WORD = 0xFFFFFFFF
 NOISE_RANGE = 26  # the noise lies between -2.9 and 22.9
+ROWS_AT_ONCE = 4  # so that the temporaries stay in a CPU's cache
 
 
 def _scramble(x: Tensor) -> Tensor:
@@ -29,6 +31,11 @@ def choose(logits: Tensor, temperature: Tensor, key: Tensor, position: Tensor) -
     """The token for each row's `position`. Temperature 0 is greedy."""
     if not temperature.any():
         return logits.argmax(1)
+    parts = zip(*(x.split(ROWS_AT_ONCE) for x in (logits, temperature, key, position)), strict=True)
+    return torch.cat([_draw(*part) for part in parts])
+
+
+def _draw(logits: Tensor, temperature: Tensor, key: Tensor, position: Tensor) -> Tensor:
     hopeless = logits < logits.amax(1, keepdim=True) - NOISE_RANGE * temperature[:, None]
     (tokens,) = (~hopeless.all(0)).nonzero(as_tuple=True)
     return tokens[(logits[:, tokens] + temperature[:, None] * gumbel(key, position, tokens)).argmax(1)]
