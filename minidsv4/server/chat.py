@@ -13,7 +13,7 @@ import deepseek_recipe as recipe
 from minidsv4.engine.request import Output
 from minidsv4.errors import RequestError
 from minidsv4.server.bodies import ChatBody, GenerationBody, MessagesBody, ResponsesBody, schema_of
-from minidsv4.server.exchange import DONE, Exchange, Served, event
+from minidsv4.server.exchange import Exchange, Served, event
 from minidsv4.text.chat import Parser, Turn, reading
 from minidsv4.text.grammars import Demands
 from minidsv4.text.transcript import Completion, Transcript
@@ -129,8 +129,7 @@ class Chat(Conversation):
         return super().usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
 
     def last_events(self) -> bytes:
-        usage = event(self.head | {"choices": [], "usage": self.usage()})
-        return usage + DONE if self.body.stream_options.include_usage else DONE
+        return self.usage_and_done(self.head, self.body.stream_options.include_usage)
 
     def whole(self) -> dict[str, Any]:
         choices = [self.take(index)[0]["choices"][0] for index in range(self.params.n)]

@@ -8,7 +8,7 @@ from typing import Any
 from minidsv4.engine.request import Logprobs
 from minidsv4.errors import RequestError
 from minidsv4.server.bodies import CompletionBody
-from minidsv4.server.exchange import DONE, Exchange, Served, event
+from minidsv4.server.exchange import Exchange, Served, event
 from minidsv4.text.grammars import json_rule
 from minidsv4.text.tokenizer import listed
 from minidsv4.text.transcript import Transcript
@@ -42,8 +42,7 @@ class Completions(Exchange):
         return event(self.head | {"choices": [self._choice(index)]})
 
     def last_events(self) -> bytes:
-        usage = event(self.head | {"choices": [], "usage": self.usage()})
-        return usage + DONE if self.body.stream_options.include_usage else DONE
+        return self.usage_and_done(self.head, self.body.stream_options.include_usage)
 
     def whole(self) -> dict[str, Any]:
         return self.head | {"choices": [self._choice(i) for i in range(len(self.transcripts))], "usage": self.usage()}

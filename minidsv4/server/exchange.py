@@ -88,6 +88,10 @@ class Exchange(ABC):
         counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
+    def usage_and_done(self, head: dict[str, Any], include_usage: bool | None) -> bytes:
+        """How the streams of Completions and Chat Completions end."""
+        return event(head | {"choices": [], "usage": self.usage()}) + DONE if include_usage else DONE
+
 
 class Reply(Response):
     """The headers wait for the first token, so that any refusal has its own status."""
