@@ -7,6 +7,7 @@ from typing import Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from minidsv4.bench import command as bench
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import RequestError, StartupError, one_line
 from minidsv4.server.options import ServerOptions, configure_logging
@@ -53,7 +54,6 @@ def chat(args: argparse.Namespace) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="minidsv4", description="An inference server for DeepSeek-V4-style models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -72,12 +72,9 @@ def main(argv: list[str] | None = None) -> None:
     chatting.add_argument("--reasoning-effort", help="none, low, high or max")
     chatting.set_defaults(run=chat, api_key=os.environ.get("MINIDSV4_API_KEY"))
 
-    bench = commands.add_parser("bench", help="time prefill and decode")
-    if argv[:1] == ["bench"]:  # it imports torch
-        from minidsv4.bench import command
-
-        command.add_arguments(bench)
-        bench.set_defaults(run=command.run)
+    benching = commands.add_parser("bench", help="time prefill and decode")
+    bench.add_arguments(benching)
+    benching.set_defaults(run=bench.run)
 
     args = parser.parse_args(argv)
     configure_logging()
