@@ -319,7 +319,7 @@ def layer_rows(engine, value):
 
 def engram_rows(engine):
     engrams = engine.runner.model.engrams.values()
-    return layer_rows(engine, lambda _, __, batch: torch.stack([engram.rows(batch.tokens) for engram in engrams], 1))
+    return layer_rows(engine, lambda _, __, batch: torch.stack([e.hashes(batch.tokens) for e in engrams], 1))
 
 
 @contextlib.contextmanager

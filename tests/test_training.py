@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import Job, assert_close, drafts, engine_for, prompt_logits, random_tokens, run
 
-from training.corpus import draw_topic
+from training.topics import draw_topic
 from training.train import train
 
 PROMPT = [token % 300 for token in random_tokens(80, seed=1)]  # longer than the window, and than all candidates
@@ -16,10 +16,8 @@ PROMPT = [token % 300 for token in random_tokens(80, seed=1)]  # longer than the
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("trained"), random.Random(0)
-    topics = [draw_topic(rng) for _ in range(40)]
-    stories = [
-        dict(topic=t, request=f"Tell me of {t}.", story=f"Once there was {t}. It met {topics[0]}.") for t in topics
-    ]
+    topics = [draw_topic(rng, ["fern", "lamp"]) for _ in range(40)]
+    stories = [dict(hero=t.hero, request=t.request, story=f"Once there was {t.told}. It was glad.") for t in topics]
     (folder / "stories.jsonl").write_text("\n".join(map(json.dumps, stories)))
     return train(folder / "stories.jsonl", folder, steps=5, draft_steps=2, batch=2, device="cpu"), folder
 

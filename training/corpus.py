@@ -1,4 +1,4 @@
-"""Appends model-generated stories to a JSON Lines file: python -m training.corpus stories.jsonl --tokens 3000000"""
+"""Appends model-generated stories to a JSON Lines file: python -m training.corpus stories.jsonl --tokens 5000000"""
 
 import argparse
 import json
@@ -6,19 +6,12 @@ import random
 import re
 from pathlib import Path
 
+import torch
+
 from minidsv4 import LLM, SamplingParams
+from training.topics import Topic, draw_topic, nouns_in
 
 WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HEROES = """cat dog bird fish frog bear fox rabbit mouse duck pig cow horse sheep lion tiger monkey elephant turtle
-owl bee butterfly ant whale dolphin puppy kitten squirrel deer wolf dragon robot girl boy king queen princess
-farmer baker sailor teacher doctor pirate wizard fairy giant"""
-TRAITS = "little brave shy happy sad lonely kind clever sleepy hungry curious silly tiny friendly young old"
-PLACES = "forest garden park village city castle river beach farm school mountain cave pond meadow island house"
-THINGS = "ball kite hat book cake apple flower boat key box star song friend map shell blanket"
-TOPICS = ["a {hero}", "a {trait} {hero}", "a {hero} in the {place}", "a {hero} and a {other}"]
-TOPICS += ["a {trait} {hero} who finds a {thing}", "a {hero} who lost a {thing}", "a {trait} {hero} in the {place}"]
-REQUESTS = ["Tell me a short story about {}.", "Write a story about {}.", "Can you tell me a story about {}?"]
-REQUESTS += ["I want a bedtime story about {}.", "A story about {}, please.", "Tell me a story about {}"]
 
 # The writer's prompt is not the request: it asks for the plain words that a small model can learn.
 PROMPT = """<|im_start|>system
@@ -27,14 +20,8 @@ You tell very short, simple stories to small children, in short sentences and ea
 Tell me a story of five sentences about {}.<|im_end|>
 <|im_start|>assistant
 """
-OPENINGS = ["Once upon a time, there was {}", "Once there was {}", "There was once {}"]
-
-
-def draw_topic(rng: random.Random) -> str:
-    hero, other = rng.sample(HEROES.split(), 2)
-    trait, place, thing = (rng.choice(words.split()) for words in (TRAITS, PLACES, THINGS))
-    topic = rng.choice(TOPICS).format(hero=hero, other=other, trait=trait, place=place, thing=thing)
-    return re.sub(r"\ba (?=[aeiou])", "an ", topic)
+# Left alone, the writer goes in circles and never ends. So it is given the start of each part, and cut off.
+PARTS = {"Once upon a time, there was {}": 40, " One day,": 70, " In the end,": 40}
 
 
 def distinct_trigrams(text: str) -> float:
@@ -43,34 +30,45 @@ def distinct_trigrams(text: str) -> float:
     return len(set(trigrams)) / max(1, len(trigrams))
 
 
-def finished(text: str) -> str | None:
-    """The story up to its last whole sentence, unless it is too short, loops or has odd characters."""
-    story = re.sub(r"\s+", " ", text)
-    story = story[: max(story.rfind(mark + " ") for mark in ".!?") + 1] if story[-1] not in '.!?"' else story
-    plain = re.fullmatch(r"""[A-Za-z ,.!?'"-]{200,}""", story)
-    return story if plain and distinct_trigrams(story) > 0.9 else None
+def whole_sentences(text: str) -> str:
+    """Up to the last one that ends outside quotation marks."""
+    marks = re.finditer(r'(?<!Mr)(?<!Mrs)(?<!Dr)[.!?]"?(?=\s|$)', text)
+    ends = [mark.end() for mark in marks if text.count('"', 0, mark.end()) % 2 == 0]
+    return re.sub(r"\s+", " ", text[: max(ends, default=0)])
 
 
-def write(path: Path, tokens: int) -> None:
-    llm, rng, done = LLM(WRITER, max_num_seqs=96), random.Random(), 0
-    params = SamplingParams(max_tokens=140, temperature=0.45)  # a filter would sort the vocabulary at every step
+def is_fit(story: str) -> bool:
+    """Long enough, in plain characters, and without loops."""
+    return bool(re.fullmatch(r"""[A-Za-z ,.!?'"-]{250,}""", story)) and distinct_trigrams(story) > 0.92
+
+
+def tell(llm: LLM, topics: list[Topic]) -> list[tuple[Topic, str]]:
+    stories = [(topic, "") for topic in topics]
+    for start, tokens in PARTS.items():
+        stories = [(topic, story + start.format(topic.told)) for topic, story in stories]
+        params = SamplingParams(max_tokens=tokens, temperature=0.45, frequency_penalty=0.15)
+        answers = llm.generate([PROMPT.format(topic.told) + story for topic, story in stories], params)
+        parts = [whole_sentences(answer.text) for answer in answers]
+        stories = [(topic, story + part) for (topic, story), part in zip(stories, parts, strict=True) if part]
+    return [(topic, story) for topic, story in stories if is_fit(story)]
+
+
+def write(path: Path, tokens: int, writer: str) -> None:
+    at_once = 512 if torch.cuda.is_available() else 32
+    llm, rng, done = LLM(writer, max_num_seqs=at_once, max_model_len=256), random.Random(), 0
+    nouns = nouns_in({word[1:] for word in llm.tokenizer.backend.get_vocab() if word.startswith("Ġ")})
     while done < tokens:
-        topics = [draw_topic(rng) for _ in range(96)]
-        openings = [rng.choice(OPENINGS).format(topic) for topic in topics]
-        prompts = [llm.tokenizer.encode(PROMPT.format(t) + o) for t, o in zip(topics, openings, strict=True)]
+        stories = tell(llm, [draw_topic(rng, nouns) for _ in range(at_once)])
         with path.open("a") as file:
-            for topic, opening, answer in zip(topics, openings, llm.generate(prompts, params), strict=True):
-                if story := finished(opening + answer.text):
-                    print(
-                        json.dumps(dict(topic=topic, request=rng.choice(REQUESTS).format(topic), story=story)),
-                        file=file,
-                    )
-                    done += len(answer.token_ids)
+            for topic, story in stories:
+                print(json.dumps(dict(hero=topic.hero, request=topic.request, story=story)), file=file)
+                done += len(llm.tokenizer.encode(story))
         print(f"{done} tokens", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path)
-    parser.add_argument("--tokens", type=int, default=3_000_000)
+    parser.add_argument("--tokens", type=int, default=5_000_000)
+    parser.add_argument("--writer", default=WRITER, help="a folder or a Hugging Face id")
     write(**vars(parser.parse_args()))

@@ -2,7 +2,6 @@
 
 import json
 import random
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
 from training.config import EOS, PAD, SPECIAL_TOKENS
+from training.topics import is_held_out
 
-Story = dict[str, str]  # topic, request and story
+Story = dict[str, str]  # hero, request and story
+SYSTEM_PROMPTS = ["You are a helpful assistant.", "You tell stories to children.", "Answer in a few short sentences."]
 
 
 class Chat(NamedTuple):
@@ -22,10 +23,10 @@ class Chat(NamedTuple):
 
 
 def read_stories(path: Path) -> tuple[list[Story], list[Story]]:
-    """Those to train on, and those held out. No topic is in both."""
+    """Those to train on, and those held out. No hero is in both."""
     parts: tuple[list[Story], list[Story]] = [], []
     for story in map(json.loads, path.read_text().splitlines()):
-        parts[zlib.crc32(story["topic"].encode()) % 20 == 0].append(story)
+        parts[is_held_out(story["hero"])].append(story)
     return parts
 
 
@@ -40,14 +41,17 @@ def train_tokenizer(stories: list[Story], size: int) -> Tokenizer:
     return tokenizer
 
 
-def as_chats(stories: list[Story], tokenizer: Tokenizer) -> list[Chat]:
-    """Every other one has thinking on, which is a request's default, and ends its reasoning at once."""
+def as_chats(stories: list[Story], tokenizer: Tokenizer, turns: int = 1) -> list[Chat]:
+    """All turns but the last are the prompt. Half have thinking on, as requests do by default, and end it at once."""
     encoding, chats = recipe.DeepseekV41Encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str())), []
-    for index, story in enumerate(stories):
-        body = {"model": "DeepSeek-V4.1-Flash", "messages": [{"role": "user", "content": story["request"]}]}
-        options = recipe.ConversionOptions(default_thinking_mode=(thinks := index % 2 == 0))
-        prompt = list(encoding.encode(recipe.ChatCompletionRequest(body).convert(options).conversation))
-        chats.append(Chat([*prompt, *tokenizer.encode("</think>" * thinks + story["story"]).ids, EOS], len(prompt)))
+    for index in range(len(stories) // turns):
+        told, thinks = stories[index * turns : (index + 1) * turns], index % 2 == 0
+        said = [("system", SYSTEM_PROMPTS[index % 3])] if index % 7 == 0 else []
+        said += [part for story in told for part in (("user", story["request"]), ("assistant", story["story"]))]
+        messages = [{"role": role, "content": text} for role, text in said[:-1]]
+        request = recipe.ChatCompletionRequest({"model": "DeepSeek-V4.1-Flash", "messages": messages})
+        prompt = encoding.encode(request.convert(recipe.ConversionOptions(default_thinking_mode=thinks)).conversation)
+        chats.append(Chat([*prompt, *tokenizer.encode("</think>" * thinks + said[-1][1]).ids, EOS], len(prompt)))
     return chats
 
 
@@ -58,5 +62,17 @@ def batch_of(chats: list[Chat], device: str) -> tuple[Tensor, Tensor]:
     return torch.tensor(tokens, device=device), torch.tensor([chat.prompt_length for chat in chats], device=device)
 
 
-def draw(chats: list[Chat], count: int, device: str) -> tuple[Tensor, Tensor]:
-    return batch_of(random.choices(chats, k=count), device)
+class Batches:
+    """Random chats of about the same length, so that little is padding. Most have one turn."""
+
+    def __init__(self, stories: list[Story], tokenizer: Tokenizer, size: int, device: str) -> None:
+        self.size, self.device = size, device
+        self.chats = {
+            turns: sorted(as_chats(stories, tokenizer, turns), key=lambda chat: len(chat.tokens)) for turns in (1, 2, 4)
+        }
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        (turns,), quarter = random.choices(list(self.chats), [8, 2, 1]), random.randrange(4)
+        count = len(self.chats[turns])
+        alike = self.chats[turns][quarter * count // 4 : (quarter + 1) * count // 4]
+        return batch_of(random.choices(alike, k=-(-self.size // turns)), self.device)

@@ -3,7 +3,6 @@
 Streams are [batch · positions, n, d], as the package's operations take them; all else is [batch, positions, ...].
 """
 
-import itertools
 from dataclasses import dataclass, field
 
 import torch
@@ -16,7 +15,7 @@ from minidsv4.kernels.linear import swiglu
 from minidsv4.kernels.streams import Mixer, add_gated, blend, collapse, mixes
 from minidsv4.kernels.vectors import Norm, normalize, rotate
 from minidsv4.model.deepseek_v41 import layer_frequencies
-from minidsv4.model.engram import multipliers, primes
+from minidsv4.model.engram import Hashes
 from training.parameters import Kind, Parameters, straight_through
 
 NEVER = -1e30
@@ -45,7 +44,10 @@ def best(scores: Tensor, allowed: Tensor, most: int) -> Tensor:
 class Model:
     def __init__(self, config: DeepseekV41Config, classes: list[int], device: str) -> None:
         self.c, self.p, self.rounds_caches = config, Parameters(device), False
-        self.classes = torch.tensor(classes, device=device)
+        table = torch.tensor(classes, device=device)
+        layers = range(config.num_hidden_layers + config.num_nextn_predict_layers)
+        self.frequencies = [layer_frequencies(config, layer).to(device) for layer in layers]
+        self.hashes = {layer: Hashes(config, layer, table) for layer in config.engram_layer_ids}
 
     def linear(self, x: Tensor, name: str, outputs: int, kind: Kind = "fp8") -> Tensor:
         return F.linear(x, self.p(f"{name}.weight", kind, outputs, x.shape[-1]))
@@ -58,7 +60,7 @@ class Model:
 
     def turned(self, x: Tensor, position: Tensor, layer: int, format: Format | None = None) -> Tensor:
         heads = x.reshape(position.numel(), -1, x.shape[-1]).clone()
-        x = rotate(heads, position.flatten(), layer_frequencies(self.c, layer).to(x.device)).view(x.shape)
+        x = rotate(heads, position.flatten(), self.frequencies[layer]).view(x.shape)
         return straight_through(x, pack(x.detach(), format).unpack()) if format and self.rounds_caches else x
 
     def compress(self, x: Tensor, name: str, layer: int, run: Pass) -> None:
@@ -157,12 +159,11 @@ class Model:
 
     def engram(self, X: Tensor, tokens: Tensor, layer: int) -> Tensor:
         c, (_, n, d), name = self.c, X.shape, f"layers.{layer}.engram"
-        size, sizes = c.engram_max_ngram_size, tokens.new_tensor(primes(c, layer))
-        history = F.pad(tokens, (size - 1, 0), value=c.engram_pad_token_id).unfold(1, size, 1).flip(2).flatten(0, 1)
-        terms = (self.classes[history] * tokens.new_tensor(multipliers(c, layer))).unbind(1)
-        hashes = torch.stack(list(itertools.accumulate(terms, torch.bitwise_xor))[1:], 1)
-        rows = hashes.repeat_interleave(c.engram_n_heads, 1) % sizes + sizes.cumsum(0) - sizes
-        table = self.p(f"{name}.embed.weight", "table", sum(primes(c, layer)), c.engram_head_dim, spread=0.02)
+        size, hashes = c.engram_max_ngram_size, self.hashes[layer]
+        rows = hashes(
+            F.pad(tokens, (size - 1, 0), value=c.engram_pad_token_id).unfold(1, size, 1).flip(2).flatten(0, 1)
+        )
+        table = self.p(f"{name}.embed.weight", "table", hashes.rows, c.engram_head_dim, spread=0.02)
         q, k = (self.p(f"{name}.{side}_weight", "bfloat16", n, d, mean=1, spread=0) for side in "qk")
         found = self.linear(F.embedding(rows, table).flatten(1), f"{name}.wkv", (n + 1) * d)
         return add_gated(X, found.view(-1, n + 1, d), q * k, c.rms_norm_eps)

@@ -40,12 +40,16 @@ class Parameters:
             self.values[name] = (torch.randn(shape) * spread + mean).to(self.device).requires_grad_()
             self.kinds[name] = kind
         x = self.values[name]
-        if not self.rounded or kind == "float32":
+        if not (self.rounded and x.requires_grad) or kind == "float32":
             return x
         if kind == "bfloat16":
             return straight_through(x, x.bfloat16().float())
         values = pack((_tiles(x) if kind == "fp8" else x).detach(), FORMATS[kind]).unpack()
         return straight_through(x, _untiled(values) if kind == "fp8" else values)
+
+    def freeze(self) -> None:
+        """The tensors made so far keep the values that they have now, which spares rounding them at each use."""
+        self.values = {name: self(name, kind).detach() for name, kind in self.kinds.items()}
 
     def export(self) -> dict[str, Tensor]:
         tensors = {}

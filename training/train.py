@@ -16,11 +16,11 @@ from minidsv4.configs.model import DeepseekV41Config
 from minidsv4.kernels import dispatch
 from minidsv4.model.engram import classes_of_tokens
 from training.config import CONFIG, PAD, SPECIAL_TOKENS
-from training.data import Chat, as_chats, batch_of, draw, read_stories, train_tokenizer
+from training.data import Batches, as_chats, batch_of, read_stories, train_tokenizer
 from training.model import Model, Pass
 
-ROUNDED_FROM, REPLAYED_FROM = 0.5, 0.8  # shares of the model's steps
-ANCHORS = 16  # drafts for each sequence in a step
+ROUNDED_FROM, REPLAYED_FROM = 0.7, 0.8  # shares of the model's steps
+ANCHORS = 32  # drafts for each sequence in a step
 BALANCING = 0.002  # how far a step moves an expert's bias towards an even load
 
 
@@ -46,17 +46,15 @@ def draft_loss(model: Model, tokens: Tensor, prompt_length: Tensor) -> tuple[Ten
     return ((0.1 * entropy + 0.9 * distance + doubt) * (-k / B).exp()).mean(), run
 
 
-def fit(model: Model, drafter: bool, steps: int, loss_at: Callable[[float], tuple[Tensor, Pass]]) -> None:
-    """Trains the drafter's tensors or the others. `loss_at` takes the share of the steps that is done."""
+def fit(model: Model, name: str, steps: int, loss_at: Callable[[float], tuple[Tensor, Pass]]) -> None:
+    """Trains the tensors that are not frozen. `loss_at` takes the share of the steps that is done."""
     loss_at(0)  # makes the tensors
     values = model.p.values
-    for name, value in values.items():
-        value.requires_grad_(name.startswith("mtp.") == drafter)
     trained = [value for value in values.values() if value.requires_grad]
     groups = [
         {"params": [x for x in trained if (x.dim() > 1) == decays], "weight_decay": 0.1 * decays} for decays in (0, 1)
     ]
-    optimizer = torch.optim.AdamW(groups, lr=2e-3, betas=(0.9, 0.95))
+    optimizer = torch.optim.AdamW(groups, lr=2e-3, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (0.05 * steps), 1 - step / steps)
     )
@@ -67,25 +65,21 @@ def fit(model: Model, drafter: bool, steps: int, loss_at: Callable[[float], tupl
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         schedule.step()
-        for name, load in run.loads.items():
-            values[name].data += BALANCING * (load.mean() - load).sign()
+        for bias, load in run.loads.items():
+            values[bias].data += BALANCING * (load.mean() - load).sign()
         if step % max(1, steps // 20) == 0:
-            print(f"{'drafter' if drafter else 'model'} step {step}: loss {loss.item():.3f}", flush=True)
+            print(f"{name} step {step}: loss {loss.item():.3f}", flush=True)
 
 
-def fit_both(model: Model, chats: list[Chat], steps: int, draft_steps: int, batch: int) -> None:
+def fit_both(model: Model, batches: Batches, steps: int, draft_steps: int) -> None:
     def model_loss(done: float) -> tuple[Tensor, Pass]:
         model.p.rounded = model.rounds_caches = done >= ROUNDED_FROM
-        tokens, prompt_length = draw(chats, batch, model.p.device)
-        if replays := done >= REPLAYED_FROM:
-            # Requests are short, so some of the story stands in for a longer prompt.
-            story = (tokens != PAD).sum(1) - prompt_length
-            prompt_length = prompt_length + (story * (torch.rand_like(story.float()) - 0.5).relu()).long()
-        return story_loss(model, tokens, prompt_length, replays)
+        return story_loss(model, *batches.draw(), replays=done >= REPLAYED_FROM)
 
-    fit(model, False, steps, model_loss)
+    fit(model, "model", steps, model_loss)
     model.p.rounded = model.rounds_caches = True
-    fit(model, True, draft_steps, lambda _: draft_loss(model, *draw(chats, batch, model.p.device)))
+    model.p.freeze()
+    fit(model, "drafter", draft_steps, lambda _: draft_loss(model, *batches.draw()))
 
 
 def train(corpus: Path, folder: Path, steps: int, draft_steps: int, batch: int, device: str) -> Model:
@@ -104,10 +98,10 @@ def train(corpus: Path, folder: Path, steps: int, draft_steps: int, batch: int, 
 
     model = Model(DeepseekV41Config(**config), classes, device)
     with mock.patch.object(dispatch, "runs_kernels", lambda x: False):  # the kernels have no gradients
-        fit_both(model, as_chats(stories, tokenizer), steps, draft_steps, batch)
+        fit_both(model, Batches(stories, tokenizer, batch, device), steps, draft_steps)
         if held_out:
             with torch.no_grad():
-                loss, _ = story_loss(model, *batch_of(as_chats(held_out[:128], tokenizer), device), replays=True)
+                loss, _ = story_loss(model, *batch_of(as_chats(held_out[:256], tokenizer), device), replays=True)
             print(f"held-out loss: {loss:.3f}")
     save_file(model.p.export(), folder / "model.safetensors")
     return model

@@ -67,26 +67,32 @@ def primes(c: DeepseekV41Config, layer: int) -> list[int]:
     return list(itertools.islice(every, first, first + columns))
 
 
-class Engram:
-    def __init__(self, w: Weights, c: DeepseekV41Config, layer: int, classes: Tensor) -> None:
-        n, d, sizes = c.hc_mult, c.hidden_size, primes(c, layer)
-        if sum(sizes) != c.engram_num_embeddings[c.engram_layer_ids.index(layer)]:
-            raise StartupError(f"engram_num_embeddings of layer {layer} should be {sum(sizes)}")
-        self.classes, self.eps = classes, c.rms_norm_eps
+class Hashes:
+    """From each row's token and those before it to the rows of the layer's table that it reads."""
+
+    def __init__(self, c: DeepseekV41Config, layer: int, classes: Tensor) -> None:
+        sizes = primes(c, layer)
+        self.classes, self.rows, self.columns = classes, sum(sizes), len(sizes)
         self.multipliers = classes.new_tensor(multipliers(c, layer))
         self.primes = classes.new_tensor(sizes).view(-1, c.engram_n_heads)
         self.offsets = classes.new_tensor([0, *itertools.accumulate(sizes[:-1])])
-        self.table = w.packed("embed", sum(sizes), c.engram_head_dim, WINDOW)
-        self.wkv = w.fp8(len(sizes) * c.engram_head_dim, {"wkv": (n + 1) * d})
-        self.weight = w.float32("q_weight", n, d, mean=1) * w.float32("k_weight", n, d, mean=1)
 
-    def rows(self, tokens: Tensor) -> Tensor:
+    def __call__(self, tokens: Tensor) -> Tensor:
         terms = (self.classes[tokens] * self.multipliers).unbind(1)
         hashes = torch.stack(list(itertools.accumulate(terms, torch.bitwise_xor))[1:], 1)
         return (hashes[..., None] % self.primes).flatten(1) + self.offsets
 
-    def look_up(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-        return linear(read(self.rows(tokens), self.table, dtype).flatten(1), self.wkv)
+
+class Engram:
+    def __init__(self, w: Weights, c: DeepseekV41Config, layer: int, classes: Tensor) -> None:
+        n, d, self.eps = c.hc_mult, c.hidden_size, c.rms_norm_eps
+        self.hashes = Hashes(c, layer, classes)
+        if self.hashes.rows != c.engram_num_embeddings[c.engram_layer_ids.index(layer)]:
+            raise StartupError(f"engram_num_embeddings of layer {layer} should be {self.hashes.rows}")
+        self.table = w.packed("embed", self.hashes.rows, c.engram_head_dim, WINDOW)
+        self.wkv = w.fp8(self.hashes.columns * c.engram_head_dim, {"wkv": (n + 1) * d})
+        self.weight = w.float32("q_weight", n, d, mean=1) * w.float32("k_weight", n, d, mean=1)
 
     def __call__(self, X: Tensor, tokens: Tensor) -> Tensor:
-        return add_gated(X, self.look_up(tokens, X.dtype).view(len(X), -1, X.shape[2]), self.weight, self.eps)
+        found = linear(read(self.hashes(tokens), self.table, X.dtype).flatten(1), self.wkv)
+        return add_gated(X, found.view(len(X), -1, X.shape[2]), self.weight, self.eps)
