@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from training.config import EOS, PAD, SPECIAL_TOKENS
 from training.topics import is_held_out
 
 Story = dict[str, str]  # hero, request and story
+GRIM = re.compile(r"\b(dead|died|kill|murder|wars?\b|gun|bomb|terror|blood|naked|drug|slave)")  # these are left out
 SYSTEM_PROMPTS = ["You are a helpful assistant.", "You tell stories to children.", "Answer in a few short sentences."]
 
 
@@ -26,7 +28,8 @@ def read_stories(path: Path) -> tuple[list[Story], list[Story]]:
     """Those to train on, and those held out. No hero is in both."""
     parts: tuple[list[Story], list[Story]] = [], []
     for story in map(json.loads, path.read_text().splitlines()):
-        parts[is_held_out(story["hero"])].append(story)
+        if not GRIM.search(story["story"]):
+            parts[is_held_out(story["hero"])].append(story)
     return parts
 
 
@@ -43,16 +46,18 @@ def train_tokenizer(stories: list[Story], size: int) -> Tokenizer:
 
 def as_chats(stories: list[Story], tokenizer: Tokenizer, turns: int = 1) -> list[Chat]:
     """All turns but the last are the prompt. Half have thinking on, as requests do by default, and end it at once."""
-    encoding, chats = recipe.DeepseekV41Encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str())), []
+    encoding, texts = recipe.DeepseekV41Encoding(), []
     for index in range(len(stories) // turns):
         told, thinks = stories[index * turns : (index + 1) * turns], index % 2 == 0
         said = [("system", SYSTEM_PROMPTS[index % 3])] if index % 7 == 0 else []
         said += [part for story in told for part in (("user", story["request"]), ("assistant", story["story"]))]
         messages = [{"role": role, "content": text} for role, text in said[:-1]]
-        request = recipe.ChatCompletionRequest({"model": "DeepSeek-V4.1-Flash", "messages": messages})
-        prompt = encoding.encode(request.convert(recipe.ConversionOptions(default_thinking_mode=thinks)).conversation)
-        chats.append(Chat([*prompt, *tokenizer.encode("</think>" * thinks + said[-1][1]).ids, EOS], len(prompt)))
-    return chats
+        effort = ["high", "low", "high", "max"][index // 2 % 4] if thinks else "none"
+        body = {"model": "DeepSeek-V4.1-Flash", "messages": messages, "reasoning_effort": effort}
+        conversation = recipe.ChatCompletionRequest(body).convert(recipe.ConversionOptions()).conversation
+        texts += [encoding.render_conversation(conversation).prompt, "</think>" * thinks + said[-1][1]]
+    ids = [text.ids for text in tokenizer.encode_batch_fast(texts)]
+    return [Chat([*prompt, *answer, EOS], len(prompt)) for prompt, answer in zip(ids[::2], ids[1::2], strict=True)]
 
 
 def batch_of(chats: list[Chat], device: str) -> tuple[Tensor, Tensor]:
