@@ -25,13 +25,14 @@ class Conversation(Exchange):
     kinds: ClassVar[tuple[str, Any, Any]]  # the ids' prefix, and the library's request and response
 
     def __init__(self, served: Served, body: GenerationBody, turn: Turn, **more: Any) -> None:
+        more["stop_token_ids"] = body.stop_token_ids + ([] if body.ignore_eos else served.chat.stops)
         super().__init__(served, [turn.prompt], body.params(grammar=turn.grammar, **more), body.stream)
         self.id, self.created = self.kinds[0] + uuid.uuid4().hex, int(time.time())
         turn.parsing.stop_sequences = self.params.stop
         self.parsers, self.started = [], set[int]()
         for _ in range(self.params.n):
             whole = None if self.stream else self.kinds[2](self.id, served.name, self.created, len(turn.prompt), 0)
-            self.parsers.append(Parser(self.generator(turn), turn.parsing, whole))
+            self.parsers.append(Parser(self.generator(turn), turn, whole))
         spellings = served.chat.spellings
         self.transcripts = [Transcript(served.tokenizer, turn.prompt, self.params, p, spellings) for p in self.parsers]
 
@@ -92,7 +93,7 @@ class Chat(Conversation):
         demands = Demands(body.answer_schema(), forced, named, not body.parallel_tool_calls, strict, budget)
         given = body.model_dump(include={"thinking", "reasoning_effort"}, exclude_none=True)
         variables = dict(body.chat_template_kwargs)
-        for name in () if served.chat.template else ("thinking", "enable_thinking"):
+        for name in ("thinking", "enable_thinking") if served.chat.thinks else ():
             if name in variables:
                 given["thinking"] = {"type": "enabled" if variables.pop(name) else "disabled"}
         messages = [m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages]

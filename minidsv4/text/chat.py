@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,14 @@ import deepseek_recipe as recipe
 
 from minidsv4.engine.request import FinishReason
 from minidsv4.errors import RequestError
-from minidsv4.text.grammars import Demands, answer_grammar
+from minidsv4.text import harmony
+from minidsv4.text.grammars import DSML, THINKING_END, Demands, Tags, answer_grammar, harmony_grammar
 from minidsv4.text.template import BREAK, ChatTemplate
 from minidsv4.text.tokenizer import Tokenizer
 
-MODEL = "DeepSeek-V4.1-Flash"  # the library's name for the prompt format
-THINKING_END, DSML = "</think>", "｜DSML｜"
+MODEL = "DeepSeek-V4.1-Flash"  # the library reads a request alike for either model that it knows
+V4: tuple[Any, Tags] = recipe.DeepseekV4Encoding, ("tool_calls", "invoke", "parameter")
+V41: tuple[Any, Tags] = recipe.DeepseekV41Encoding, (" calls", " invoke", " parameter")
 # The parser reads text. It is given spellings that only the real tokens have, so that text cannot pass for markup.
 MARKUP = recipe.SpecialTokens(thinking_end=BREAK + THINKING_END, dsml=BREAK + DSML)
 OPEN_TAG = re.compile(rf"</?({BREAK}{DSML}[^>\n]*)?\Z")
@@ -34,6 +37,7 @@ class Turn:
     prompt: list[int]
     grammar: str | None
     parsing: recipe.ParsingOptions
+    channels: harmony.Channels | None = None  # as they stand at the end of the prompt
 
 
 @contextmanager
@@ -56,21 +60,23 @@ class ChatFormat:
         self.tokenizer, self.most = tokenizer, max_model_len
         self.thinking_end, self.dsml = map(tokenizer.backend.token_to_id, (THINKING_END, DSML))
         self.template: ChatTemplate | None = None
-        self.spellings: dict[int, bytes] = {}
+        self.harmony = set(harmony.TOKENS) <= set(tokenizer.special.values())
+        markup = harmony.TOKENS if self.harmony else []
+        encoding, self.tags = V4 if model_type == "deepseek_v4" else V41
         if model_type.startswith("deepseek") and self.thinking_end is not None and self.dsml is not None:
-            vocabulary = recipe.Tokenizer.from_str(tokenizer.backend.to_str())
-            self.encoding = recipe.DeepseekV41Encoding().with_tokenizer(vocabulary)
-            self.spellings = {
-                token: BREAK.encode() + tokenizer.piece(token) for token in (self.thinking_end, self.dsml)
-            }
+            self.encoding = encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.backend.to_str()))
+            markup = [THINKING_END, DSML]
         else:
             self.template = ChatTemplate(tokenizer)
+        self.thinks = bool(markup)  # and calls tools
+        self.spellings: dict[Any, bytes] = {tokenizer.backend.token_to_id(n): (BREAK + n).encode() for n in markup}
+        self.stops = [token for token, name in tokenizer.special.items() if self.harmony and name in harmony.STOPS]
 
     def prepare(
         self, kind: Any, body: dict[str, Any], demands: Demands, goes_on: bool, variables: dict[str, Any]
     ) -> Turn:
         """If `goes_on`, a last message by the assistant is continued."""
-        options = recipe.ConversionOptions(default_thinking_mode=not (self.template or demands.must_call))
+        options = recipe.ConversionOptions(default_thinking_mode=self.thinks and not demands.must_call)
         with reading(kind, body) as unconverted:
             request = unconverted.convert(options)
         given, parsing = request.conversation, request.parsing_options
@@ -83,18 +89,24 @@ class ChatFormat:
         if messages[-1].prefix and (demands.must_call or demands.schema is not None):
             raise RequestError("a message that is continued cannot have a response format or a forced tool call")
 
+        parsing.special_tokens, thinking = MARKUP, starts_thinking(parsing)
+        if self.template and self.harmony:
+            variables = {"reasoning_effort": harmony.effort_of(body)} | variables
+            text, in_final = harmony.render(self.template, given, messages[-1], thinking, demands.schema, variables)
+            grammar = harmony_grammar(demands, tools, thinking, in_final, self.template.ids)
+            channels = harmony.Channels(thinking, bool(tools), in_final)
+            return Turn(request, self.template.encode(text, self.most), grammar, parsing, channels)
         if self.template:
             if tools or given.thinking_mode or any(message.tool_calls for message in messages):
-                raise RequestError("tools and thinking are supported for DeepSeek models only")
+                raise RequestError("tools and thinking are supported for DeepSeek and gpt-oss models only")
             plain: list[dict[str, str]] = [{"role": m.role, "content": m.content} for m in messages]
-            prompt = self.template.encode(plain, messages[-1].prefix, variables, self.most)
+            prompt = self.template.encode(self.template.render(plain, messages[-1].prefix, variables), self.most)
             parsing.thinking_initial_stage = GOES_ON  # which keeps leading newlines
         elif variables:
             raise RequestError(f"chat_template_kwargs: {next(iter(variables))} is not supported")
         else:
             prompt = self._encode(given, messages, demands.schema)
-        parsing.special_tokens = MARKUP
-        grammar = answer_grammar(demands, tools, self.thinking_end if starts_thinking(parsing) else None, self.dsml)
+        grammar = answer_grammar(demands, tools, self.thinking_end if thinking else None, self.dsml, self.tags)
         return Turn(request, prompt, grammar, parsing)
 
     def _encode(self, given: recipe.Conversation, messages: list[recipe.Message], schema: Any) -> list[int]:
@@ -117,7 +129,8 @@ class ChatFormat:
 class Parser:
     """Turns one answer's text into its protocol's events, or adds them up in `whole`."""
 
-    def __init__(self, generator: Any, options: recipe.ParsingOptions, whole: Any = None) -> None:
+    def __init__(self, generator: Any, turn: Turn, whole: Any = None) -> None:
+        options, self.channels = turn.parsing, copy(turn.channels)
         self.processor, self.has_tools = recipe.StreamProcessor(generator, options), options.parse_tool_calls
         self.whole = whole
         self.events: list[Any] = []
@@ -130,6 +143,9 @@ class Parser:
 
     def read(self, text: str, tokens: int) -> bool:
         """An unfinished tag is held here, since the library would pass it on as text if the answer were cut off."""
+        if self.channels:
+            was, text = self.channels.part, self.channels.read(text)
+            self.thinking = was == self.channels.part == harmony.REASONING
         text, self.held = self.held + text, ""
         self.thinking &= BREAK + THINKING_END not in text
         self.reasoning_tokens += tokens * self.thinking
@@ -140,6 +156,8 @@ class Parser:
         return self.processor.finished
 
     def finish(self, reason: FinishReason) -> None:
+        if self.channels and reason == "stop":
+            self._push(recipe.InferenceChunk.text(self.channels.close()))
         if not self.calling:
             self._push(recipe.InferenceChunk.text(self.held))
         reasons = recipe.InferenceFinishReason

@@ -1,7 +1,7 @@
-"""Grammars for JSON and for DeepSeek's reasoning and tool calls, in llguidance's Lark syntax."""
+"""Grammars for JSON and for reasoning and tool calls, in llguidance's Lark syntax."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ MAX_SCHEMA_OBJECTS = 5000  # compiling takes time quadratic in these
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "$schema", "$defs", "definitions"}
 ANY = "(?s:.*)"
+THINKING_END, DSML = "</think>", "｜DSML｜"
+Tags = tuple[str, str, str]  # what follows DSML in the tags of a block of calls, of a call and of a parameter
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Demands:
     strict_tools: frozenset[str] = frozenset()
     thinking_budget: int | None = None
 
+    def bind(self, tools: Sequence[ToolDefinition], thinking: bool) -> bool:
+        """False if any answer will do, which then needs no grammar."""
+        checks_calls = tools and (self.must_call or self.one_call or self.strict_tools)
+        return bool(self.schema is not None or checks_calls or (self.thinking_budget and thinking))
+
 
 def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
     """A keyword that cannot be enforced is an error only if `strict`."""
@@ -37,31 +44,54 @@ def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
     return f"%json {text}"
 
 
-def answer_grammar(
-    demands: Demands, tools: Sequence[ToolDefinition], thinking_end: int | None, dsml: int | None
+def _text_rules(demands: Demands) -> list[str]:
+    budget = f"[max_tokens={demands.thinking_budget}]" if demands.thinking_budget else ""
+    content = f"/{ANY}/" if demands.schema is None else json_rule(demands.schema)
+    return [f"thinking{budget}: /{ANY}/", f"content: {content}"]
+
+
+def harmony_grammar(
+    demands: Demands, tools: Sequence[ToolDefinition], thinking: bool, in_final: bool, ids: Mapping[str, int]
 ) -> str | None:
-    """`thinking_end` is None if the answer starts outside reasoning. Gives None if any answer will do."""
-    checks_calls = tools and (demands.must_call or demands.one_call or demands.strict_tools)
-    if demands.schema is None and not checks_calls and not (demands.thinking_budget and thinking_end is not None):
+    """A call ends the answer, so there is never a second."""
+    if in_final or not demands.bind(tools, thinking):
+        return None if demands.schema is None else f"start: {json_rule(demands.schema)}"
+    start, end, channel, message = (f"<[{ids[f'<|{name}|>']}]>" for name in ("start", "end", "channel", "message"))
+    again = f'{end} {start} "assistant"'
+    answers = [] if demands.must_call else [f'{channel} "final" body content']
+    rules = [*_text_rules(demands), f'body: (" json" | " "? <[{ids["<|constrain|>"]}]> "json")? {message}']
+    free = not demands.must_call and demands.schema is None
+    preamble = f'({channel} "commentary" {message} /{ANY}/ {again})? ' if free else ""
+    for index, tool in enumerate(tool for tool in tools if demands.only_tool in (None, tool.name)):
+        strict, to = tool.name in demands.strict_tools, f" to=functions.{tool.name}"
+        schema = tool.parameters if strict or demands.must_call else None
+        rules.append(f"arguments_{index}: {json_rule({'type': 'object'} | (schema or {}), strict)}")
+        header = f'{json.dumps(to)} {channel} "commentary" | {channel} {json.dumps("commentary" + to)}'
+        answers.append(f"{preamble}({header}) body arguments_{index}")
+    analysis = f'({channel} "analysis" {message} thinking {again})? ' if thinking else ""
+    return "\n".join([f"start: {analysis}({' | '.join(answers)})", *rules])
+
+
+def answer_grammar(
+    demands: Demands, tools: Sequence[ToolDefinition], thinking_end: int | None, dsml: int | None, tags: Tags
+) -> str | None:
+    """In DeepSeek's markup, if any. `thinking_end` is None if the answer starts outside reasoning."""
+    if not demands.bind(tools, thinking_end is not None):
         return None
-    answers = [] if demands.must_call else ["content"]
-    rules = ["content: " + (f"/{ANY}/" if demands.schema is None else json_rule(demands.schema))]
+    answers, rules = [] if demands.must_call else ["content"], _text_rules(demands)
     if tools:
         # The lexer is greedy, so free text must take in the start of the tag that ends it.
         opening = '"\\n\\n<"' if demands.must_call or demands.schema is not None else f"/{ANY}</"
-        answers.append(f'{opening} dsml " calls>\\n" call{"" if demands.one_call else "+"} "</" dsml " calls>"')
-        rules += [f"dsml: <[{dsml}]>", *_call_rules(demands, tools)]
-    start = "start: answer"
-    if thinking_end is not None:
-        start = f"start: thinking <[{thinking_end}]> answer"
-        rules.append(f"thinking{f'[max_tokens={demands.thinking_budget}]' * bool(demands.thinking_budget)}: /{ANY}/")
+        answers.append(f'{opening} dsml "{tags[0]}>\\n" call{"" if demands.one_call else "+"} "</" dsml "{tags[0]}>"')
+        rules += [f"dsml: <[{dsml}]>", *_call_rules(demands, tools, *tags[1:])]
+    start = "start: answer" if thinking_end is None else f"start: thinking <[{thinking_end}]> answer"
     return "\n".join([start, "answer: " + " | ".join(answers), *rules])
 
 
-def _call_rules(demands: Demands, tools: Sequence[ToolDefinition]) -> list[str]:
+def _call_rules(demands: Demands, tools: Sequence[ToolDefinition], invoke: str, parameter: str) -> list[str]:
     """A call is held to its tool's schema if the tool is strict or the call is forced."""
     rules = [
-        'any_parameter: "<" dsml / parameter name="[^"<>\\n]+/ (any_text | any_json) dsml " parameter>\\n"',
+        f'any_parameter: "<" dsml /{parameter} name="[^"<>\\n]+/ (any_text | any_json) dsml "{parameter}>\\n"',
         f'any_text: "\\" string=\\"true\\">" /{ANY}<\\//',
         'any_json: "\\" string=\\"false\\">" any_value "</"',
         "any_value: " + json_rule({}),
@@ -75,17 +105,17 @@ def _call_rules(demands: Demands, tools: Sequence[ToolDefinition]) -> list[str]:
         if (strict or demands.must_call) and (properties := _properties(schema)) is not None:
             parameters = []
             for name, value in properties.items():
-                rule, head = f"value_{len(rules)}", json.dumps(f' parameter name="{name}')
+                rule, head = f"value_{len(rules)}", json.dumps(f'{parameter} name="{name}')
                 rules.append(f"{rule}: {json_rule(_standalone(value, schema), strict)}")
                 if (size := size + len(rules[-1])) > MAX_GRAMMAR_LENGTH:
                     raise RequestError(f"the tools' schemas exceed {MAX_GRAMMAR_LENGTH} characters")
                 forms = " | ".join([*_bare_strings(value), f'"\\" string=\\"false\\">" {rule} "</"'])
                 optional = "" if name in schema.get("required", []) else "?"
-                parameters.append(f'("<" dsml {head} ({forms}) dsml " parameter>\\n"){optional}')
+                parameters.append(f'("<" dsml {head} ({forms}) dsml "{parameter}>\\n"){optional}')
         elif strict:
             raise RequestError(f"the strict tool {tool.name} needs a plain object schema that lists its properties")
-        calls.append(json.dumps(f' invoke name="{tool.name}">\n') + " " + " ".join(parameters))
-    return [f'call: "<" dsml ({" | ".join(calls)}) ("</" | "\\n</") dsml " invoke>\\n"', *rules]
+        calls.append(json.dumps(f'{invoke} name="{tool.name}">\n') + " " + " ".join(parameters))
+    return [f'call: "<" dsml ({" | ".join(calls)}) ("</" | "\\n</") dsml "{invoke}>\\n"', *rules]
 
 
 def _properties(schema: dict[str, Any]) -> dict[str, Any] | None:

@@ -22,17 +22,23 @@ class ChatTemplate:
         self.plain = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         self.plain.encode_special_tokens = True
 
-    def encode(self, messages: list[dict[str, str]], goes_on: bool, variables: dict[str, Any], most: int) -> list[int]:
-        """Only the template makes special tokens: a message's spelling of one is broken while it renders."""
+    def escape(self, value: Any) -> Any:
+        """Only the template makes special tokens: any other spelling of one stays broken until `encode`."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.escape, value))
+        return re.sub(f"(?s)(?={self.special}).", rf"\g<0>{BREAK}", value) if isinstance(value, str) else value
+
+    def render(self, messages: list[dict[str, Any]], goes_on: bool, variables: dict[str, Any]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if not self.source:
             raise RequestError("this model has no chat template; use /v1/completions")
-        broken = [m | {"content": re.sub(f"(?s)(?={self.special}).", rf"\g<0>{BREAK}", m["content"])} for m in messages]
         names = {name: self.tokenizer.named(name) or "" for name in ("bos_token", "eos_token", "pad_token")}
         try:
             (text,), _ = render_jinja_template(
-                conversations=[broken],
+                conversations=[self.escape(messages)],
                 chat_template=self.source,
                 add_generation_prompt=not goes_on,
                 continue_final_message=goes_on,
@@ -40,8 +46,11 @@ class ChatTemplate:
             )
         except Exception as error:  # a template can raise anything, on purpose or not
             raise RequestError(f"the chat template refuses these messages: {error}") from None
+        return text
+
+    def encode(self, text: str, most: int) -> list[int]:
         self.tokenizer.check_length(text, most)
-        if broken == messages:
+        if BREAK not in text:
             return self.tokenizer.encode(text, add_special_tokens=False)
         parts = re.split(f"({self.special})", text)
         texts = self.plain.encode_batch_fast([part.replace(BREAK, "") for part in parts[::2]], add_special_tokens=False)

@@ -1,6 +1,7 @@
 """Prompts, the parsing of replies, and the grammars, without a model."""
 
 import json
+from functools import partial
 
 import deepseek_recipe as recipe
 import pytest
@@ -17,6 +18,7 @@ from minidsv4.text.template import BREAK
 from minidsv4.text.tokenizer import Tokenizer
 
 DEEPSEEK = ChatFormat(Tokenizer(EngineOptions(model=str(SMALL))), "deepseek_v41", 4096)
+V4 = ChatFormat(DEEPSEEK.tokenizer, "deepseek_v4", 4096)
 GRAMMARS = Grammars(str(SMALL), load_config(SMALL))
 PROPERTIES = {
     "path": {"type": "string", "description": "any text"},
@@ -27,6 +29,7 @@ SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["path"], "$de
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("edit", "view")]
 ARGUMENTS = {"path": 'a <b> </c>\n"é"', "mode": "r", "lines": [1, 2]}
 STRICT = Demands(strict_tools=frozenset({"edit", "view"}))
+both_versions = pytest.mark.parametrize("format", [DEEPSEEK, V4], ids=["v41", "v4"])
 
 
 def prepare(format=DEEPSEEK, demands=None, goes_on=False, **body):
@@ -34,10 +37,14 @@ def prepare(format=DEEPSEEK, demands=None, goes_on=False, **body):
 
 
 def reply(content, *calls):
+    return partial(written, content, calls)
+
+
+def written(content, calls, format):
     """An assistant's turn, as DeepSeek's own library writes it into a prompt."""
     made = [recipe.ToolCall(str(i), name, json.dumps(arguments)) for i, (name, arguments) in enumerate(calls)]
     messages = [recipe.UserMessage("q"), recipe.AssistantMessage(content, "a < b", made or None)]
-    tokens = DEEPSEEK.encoding.encode(recipe.Conversation(messages, tools=[recipe.ToolDefinition("edit")]))
+    tokens = format.encoding.encode(recipe.Conversation(messages, tools=[recipe.ToolDefinition("edit")]))
     start = tokens.index(DEEPSEEK.tokenizer.backend.token_to_id("<｜Assistant｜>")) + 2  # after <think>
     return tokens[start : tokens.index(EOS)]
 
@@ -45,7 +52,7 @@ def reply(content, *calls):
 def parse(pieces, stream, reason):
     turn = prepare(tools=TOOLS)
     whole = None if stream else recipe.ChatCompletionResponse("id", "tiny", 0, 0, 0)
-    parser = Parser(recipe.ChatCompletionRequest.chunk_generator(turn.request, "id", "tiny"), turn.parsing, whole)
+    parser = Parser(recipe.ChatCompletionRequest.chunk_generator(turn.request, "id", "tiny"), turn, whole)
     parser.start(1, 0)
     for piece in pieces:
         parser.read(piece, 1)
@@ -70,8 +77,9 @@ def characters(tokens):
     return pieces
 
 
-def test_no_part_of_a_tag_leaks_however_a_reply_is_split_or_cut_off():
-    pieces = characters(reply("Let me look.", ("edit", ARGUMENTS), ("view", {"path": "x"})))
+@both_versions
+def test_no_part_of_a_tag_leaks_however_a_reply_is_split_or_cut_off(format):
+    pieces = characters(written("Let me look.", [("edit", ARGUMENTS), ("view", {"path": "x"})], format))
     complete = parse(["".join(pieces)], False, "stop")
     assert complete[:2] == ("a < b", "Let me look.")
     assert list(map(json.loads, complete[2])) == [ARGUMENTS, {"path": "x"}]
@@ -88,8 +96,9 @@ def test_a_reply_that_spells_markup_in_ordinary_tokens_stays_text():
     assert parse([text, BREAK + "</think>", text], True, "stop") == (text, text, [])
 
 
+@both_versions
 @pytest.mark.parametrize(
-    ("demands", "tokens", "allowed"),
+    ("demands", "answer", "allowed"),
     [
         (STRICT, reply("Look.", ("edit", ARGUMENTS), ("view", {"path": "", "mode": None})), True),
         (STRICT, reply("No call < at all."), True),
@@ -109,13 +118,30 @@ def test_a_reply_that_spells_markup_in_ordinary_tokens_stays_text():
         (Demands(schema={"type": "object"}), reply("Text."), False),
     ],
 )
-def test_the_grammar_allows_what_deepseeks_library_writes(demands, tokens, allowed):
-    matcher = GRAMMARS.matcher(prepare(demands=demands, tools=TOOLS, reasoning_effort="high").grammar)
+def test_the_grammar_allows_what_deepseeks_library_writes(format, demands, answer, allowed):
+    matcher = GRAMMARS.matcher(prepare(format, demands, tools=TOOLS, reasoning_effort="high").grammar)
 
     def take(token):
         return matcher.compute_logit_bias()[token] and (token == EOS or matcher.consume_token(token))
 
-    assert all(map(take, [*tokens, EOS])) == allowed
+    assert all(map(take, [*answer(format), EOS])) == allowed
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "encoding"),
+    [(DEEPSEEK, "DeepSeek-V4.1-Flash", recipe.DeepseekV41Encoding), (V4, "DeepSeek-V4-Pro", recipe.DeepseekV4Encoding)],
+)
+@pytest.mark.parametrize("effort", [None, "none", "low", "max"])
+def test_each_version_gets_its_own_prompt(format, name, encoding, effort):
+    body = {
+        "messages": [{"role": "system", "content": "Be brief."}, *HELLO],
+        "tools": TOOLS,
+        "reasoning_effort": effort,
+    }
+    conversation = recipe.ChatCompletionRequest(body | {"model": name}).convert(recipe.ConversionOptions()).conversation
+    assert (
+        format.tokenizer.decode(prepare(format, **body).prompt) == encoding().render_conversation(conversation).prompt
+    )
 
 
 def test_ordinary_tools_need_no_grammar():
@@ -147,5 +173,5 @@ def test_a_chat_template_gives_transformers_prompt_and_keeps_text_as_text():
     spelled = prepare(format, messages=messages).prompt
     assert oracle.decode(spelled) == oracle.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert spelled.count(oracle.eos_token_id) == ordinary.count(oracle.eos_token_id)
-    with pytest.raises(RequestError, match="DeepSeek models only"):
+    with pytest.raises(RequestError, match="DeepSeek and gpt-oss models only"):
         prepare(format, tools=TOOLS)
