@@ -8,6 +8,7 @@ from typing import Literal, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 
 from minidsv4.bench import command as bench
+from minidsv4.configs.files import checked_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import RequestError, StartupError, one_line
 from minidsv4.server.options import ServerOptions, configure_logging
@@ -38,12 +39,23 @@ def read_flags(args: argparse.Namespace, options: type[Options]) -> Options:
 
 
 def serve(args: argparse.Namespace) -> None:
-    if args.tensor_parallel_size != 1:
-        raise StartupError("--tensor-parallel-size must be 1: tensor parallelism is not implemented")
     engine, server = read_flags(args, EngineOptions), read_flags(args, ServerOptions)
+    if engine.tensor_parallel_size > 1 and int(os.environ.get("RANK", 0)):  # under torchrun, only rank 0 serves
+        from minidsv4.server.worker import follow
+
+        follow(engine)
     from minidsv4.server.lifecycle import run
 
     sys.exit(run(engine, server))
+
+
+def plan(args: argparse.Namespace) -> None:
+    if not (0 < args.gpu_memory < 1e6 and 0 < args.gpu_bandwidth < 1e6):
+        raise StartupError("--gpu-memory and --gpu-bandwidth must be positive numbers")
+    config = checked_config(options := read_flags(args, EngineOptions))
+    from minidsv4.engine.plan import describe
+
+    print(describe(options, config, args.gpu_memory * 2**30, args.gpu_bandwidth * 1e12))
 
 
 def chat(args: argparse.Namespace) -> None:
@@ -60,8 +72,13 @@ def main(argv: list[str] | None = None) -> None:
     serving = commands.add_parser("serve", help="serve a model over HTTP")
     add_flags(serving, ServerOptions)
     add_flags(serving, EngineOptions)
-    serving.add_argument("--tensor-parallel-size", type=int, default=1, help="only 1 is implemented")
     serving.set_defaults(run=serve, api_key=os.environ.get("MINIDSV4_API_KEY"))
+
+    planning = commands.add_parser("plan", help="say what a model needs, from its config alone")
+    planning.add_argument("--gpu-memory", type=float, default=79.1, help="GiB of each GPU (default: an H100's 79.1)")
+    planning.add_argument("--gpu-bandwidth", type=float, default=3.0, help="TB/s (default: an H100's 3.0)")
+    add_flags(planning, EngineOptions)
+    planning.set_defaults(run=plan)
 
     chatting = commands.add_parser("chat", help="chat with a running server")
     chatting.add_argument("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")

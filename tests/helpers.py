@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from minidsv4.batch import Batch
 from minidsv4.configs.options import EngineOptions
@@ -21,12 +21,12 @@ from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.engine import Engine
 from minidsv4.engine.graphs import CudaRecorder
 from minidsv4.engine.transfer import upload
-from minidsv4.mem_cache.pages import PageAllocator
 from minidsv4.model.deepseek_v41 import Layer
 
 CHECKPOINT = Path(__file__).parent / "data/v41/checkpoint"
 EXPECTED = load_file(CHECKPOINT.parent / "expected.safetensors")
 IDS = EXPECTED["ids"].tolist()
+V4 = Path(__file__).parent / "data/v4/checkpoint"
 W, B, VOCABULARY = 8, 5, 512  # the checkpoint's window, draft block and vocabulary
 MODES = ["off", "bounded", "exact"]
 NAN = 0xFF  # a byte that is NaN in every float type and scale
@@ -37,13 +37,13 @@ _scratch = tempfile.TemporaryDirectory()
 # Checkpoints
 
 
-def variant(**changes):
-    """The conformance checkpoint's weights under a changed config."""
+def variant(original=CHECKPOINT, **changes):
+    """A conformance checkpoint's weights under a changed config."""
     folder = Path(tempfile.mkdtemp(dir=_scratch.name))
-    config = json.loads((CHECKPOINT / "config.json").read_text())
-    config["text_config"] |= changes
+    config = json.loads((original / "config.json").read_text())
+    config.get("text_config", config).update(changes)
     (folder / "config.json").write_text(json.dumps(config))
-    for path in CHECKPOINT.iterdir():
+    for path in original.iterdir():
         if path.name != "config.json":
             (folder / path.name).symlink_to(path)
     return folder
@@ -51,6 +51,28 @@ def variant(**changes):
 
 QUICK = variant(hc_sinkhorn_iters=2)  # for tests that compare with no stored vector
 SMOOTH = variant(index_topk=128, candidate_source_layer_id=-1, num_experts_per_tok=8)  # selects nothing
+QUICK_V4 = variant(V4, hc_sinkhorn_iters=2)
+
+
+def with_tensors(change, original=QUICK, **changes):
+    """A checkpoint in one file, with the tensors `change(tensors)` that are not None."""
+    folder, tensors = variant(original, **changes), {}
+    for path in [*folder.glob("*.safetensors")]:
+        tensors |= load_file(path)
+        path.unlink()
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    save_file({name: x for name, x in change(tensors).items() if x is not None}, folder / "model.safetensors")
+    return folder
+
+
+@functools.cache
+def v4_of_small_pages():
+    """Without its layer of ratio 128, so that short prompts cross many pages."""
+    return with_tensors(
+        lambda tensors: {name: x for name, x in tensors.items() if "layers.2.attn.compressor" not in name},
+        QUICK_V4,
+        compress_ratios=[0, 4, 0, 4, 0, 0, 0],
+    )
 
 
 @functools.cache
@@ -65,6 +87,51 @@ def tiny_llama():
             weight.data.uniform_(0.5, 1.5)
     model.bfloat16().save_pretrained(folder := Path(_scratch.name) / "llama")
     return folder
+
+
+def randomise(model):
+    """transformers starts biases, sinks and the like at values that would hide a fault."""
+    for name, x in [*model.named_parameters(), *model.named_buffers()]:
+        if "norm" in name:
+            x.data.uniform_(0.5, 1.5)
+        elif "tid2eid" in name:
+            x.random_(4)  # so some tokens name an expert twice
+        elif "inv_freq" not in name:
+            fan_in = x.shape[1] if name.endswith("_proj") else x.shape[-1]
+            x.data.normal_(0, 1 if "embed" in name else 0.5 if x.dim() == 1 or "bias" in name else fan_in**-0.5)
+    return model
+
+
+@functools.cache
+def tiny_gpt_oss(layers=4):
+    from transformers import GptOssConfig, GptOssForCausalLM
+
+    sizes = dict(hidden_size=96, intermediate_size=160, num_attention_heads=8, num_key_value_heads=4, head_dim=64)
+    sizes |= dict(num_local_experts=4, num_experts_per_tok=2, sliding_window=W, max_position_embeddings=2048)
+    yarn = dict(rope_type="yarn", rope_theta=1e4, factor=32.0, original_max_position_embeddings=64, truncate=False)
+    torch.manual_seed(0)
+    model = GptOssForCausalLM(
+        GptOssConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, rope_parameters=yarn, **sizes)
+    )
+    for layer in randomise(model).model.layers:
+        layer.mlp.experts.gate_up_proj.data *= 4  # so that the clamps act
+        layer.mlp.experts.down_proj.data /= 8
+    model.bfloat16().save_pretrained(folder := Path(_scratch.name) / f"gpt-oss-{layers}")
+    return folder
+
+
+def model_of(pool):
+    """A checkpoint with that kind of pool, and the options that it needs."""
+    if pool in ("static", "unified"):
+        return tiny_gpt_oss(), dict(proposals=0, kv_pool=pool)
+    if pool == "llama":
+        return tiny_llama(), dict(proposals=0)
+    return (
+        (QUICK_V4, dict(block_size=128)) if pool == "v4-128" else (v4_of_small_pages() if pool == "v4" else QUICK, {})
+    )
+
+
+HYBRID_POOLS = ["v41", "v4", "static", "unified"]  # the last two are gpt-oss's
 
 
 # Engines
@@ -157,12 +224,17 @@ def engine_for(model=QUICK, target=CPU, *, proposals=0, overlap=None, **options)
     for request_id in list(engine.requests):  # left by a test that failed
         engine.abort(request_id)
     engine.step()
-    for space in engine.cache.spaces:
-        engine.cache.spaces[space] = PageAllocator(engine.runner.pool.layout.pages[space])
+    for space, pages in engine.cache.spaces.items():
+        pages.__init__(engine.runner.pool.layout.pages[space])
         fill(engine, space, NAN)
     engine.overlap = target.device == "cuda" if overlap is None else overlap
     engine.counters, engine.scheduler.preemptions = type(engine.counters)(), 0
     return engine
+
+
+def engine_with(pool, target=CPU, **options):
+    model, needed = model_of(pool)
+    return engine_for(model, target, **options | needed)
 
 
 def pool_bytes(engine, space):
@@ -183,7 +255,8 @@ def assert_partitioned(cache, leases, sizes):
     """Every page is free, only cached, or held, and then by just the leases that list it."""
     for space, pages in cache.spaces.items():
         assert sorted([*pages.free, *pages.evictable, *pages.holders]) == list(range(1, sizes[space] + 1))
-        assert pages.holders == Counter(page for lease in leases for page in lease.pages[space].values())
+        alike = [other for other in cache.spaces if cache.spaces[other] is pages]
+        assert pages.holders == Counter(page for lease in leases for own in alike for page in lease.pages[own].values())
         assert pages.key_of == {page: key for key, page in pages.page_of.items()}
         assert set(pages.evictable) == set(pages.key_of) - set(pages.holders)
 
@@ -243,7 +316,7 @@ def run(engine, *jobs, after_step=lambda step: None, junk=NAN):
 
 
 def plain_engine(model=QUICK, mode="bounded"):
-    options = dict(max_num_seqs=1, max_num_batched_tokens=256, kv_cache_tokens=256, block_size=32)
+    options = dict(max_num_seqs=1, max_num_batched_tokens=512, kv_cache_tokens=512, block_size=128)
     return engine_for(model, decoder_replay=mode, enable_prefix_caching=False, **options)
 
 
@@ -277,6 +350,18 @@ def assert_plain(engine, *jobs, **how):
     results = run(engine, *jobs, **how)
     for job, result in zip(jobs, results, strict=True):
         assert_same(result, plain(job, engine.options.model, engine.options.decoder_replay), job.aborts is not None)
+    return results
+
+
+def assert_near_plain(engine, *jobs):
+    """For bfloat16, which flips some choices: compares the typical logprob, up to the first token that differs."""
+    results, errors = run(engine, *jobs), []
+    for job, result in zip(jobs, results, strict=True):
+        reference = plain(job, engine.options.model, engine.options.decoder_replay)
+        same = len([*itertools.takewhile(bool, map(int.__eq__, result.tokens, reference.tokens))])
+        own, other = (x.prompt_logprobs + x.logprobs[: same + 1] for x in (result, reference))
+        errors += [abs(a.top[0][1] - b.top[0][1]) for a, b in zip(own, other, strict=False)]
+    assert torch.tensor(errors).isfinite().all() and torch.tensor(errors).median() < 0.1
     return results
 
 

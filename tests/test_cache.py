@@ -1,19 +1,27 @@
 """Pages, the prefix cache and preemption."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 from helpers import (
+    CPU,
+    CUDA_TORCH,
     EXPECTED,
+    FLASHINFER,
+    HYBRID_POOLS,
     IDS,
     MODES,
+    TRITON,
     B,
     Job,
     W,
+    assert_near_plain,
     assert_partitioned,
     assert_plain,
     engine_for,
+    engine_with,
     engram_rows,
     plain,
     plain_engine,
@@ -26,41 +34,60 @@ from minidsv4.mem_cache.manager import CacheManager
 from minidsv4.mem_cache.translator import Space
 
 PAGE = 4  # of `engine_for`
+every_pool = pytest.mark.parametrize("pool", HYBRID_POOLS)
 
 
-@pytest.mark.parametrize("mode", ["off", "bounded"])
-def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(mode):
+@pytest.mark.parametrize(("pool", "mode"), [("v41", "off"), *((pool, "bounded") for pool in HYBRID_POOLS)])
+def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(pool, mode):
     # Without the prefix cache, a page that slides out is free at once, and so becomes NaN.
-    tight = dict(block_size=2, kv_cache_tokens=64, max_num_batched_tokens=13, enable_prefix_caching=False)
-    engine = engine_for(decoder_replay=mode, proposals=B, overlap=True, **tight)
+    tight = dict(
+        block_size=4 if pool == "v4" else 2, kv_cache_tokens=64, max_num_batched_tokens=13, enable_prefix_caching=False
+    )
+    engine = engine_with(pool, decoder_replay=mode, proposals=B, overlap=True, **tight)
     assert_plain(engine, Job(IDS[:30], 16), Job(IDS[30:41], 16), Job(IDS[50:80], 8))
 
 
-@pytest.mark.parametrize(("mode", "page"), [("off", 2), ("off", 16), ("bounded", 16)])
-def test_a_hit_has_its_window_and_compressor_state(mode, page):
-    engine = engine_for(decoder_replay=mode, block_size=page, kv_cache_tokens=4096, max_num_batched_tokens=160)
+HITS = [CPU.param("v41", "off", 2), CPU.param("v41", "off", 16)]
+HITS += [
+    t.param(pool, "bounded", 128 if pool == "v4-128" else 16)
+    for t in (CPU, CUDA_TORCH, TRITON, FLASHINFER)
+    for pool in [*HYBRID_POOLS, "v4-128"]
+]
+
+
+@pytest.mark.parametrize(("target", "pool", "mode", "page"), HITS)
+def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
+    options = dict(decoder_replay=mode, block_size=page, kv_cache_tokens=4096, max_num_batched_tokens=160)
+    engine = engine_with(pool, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options)
+
+    def cached(*prompts):
+        jobs = [Job(prompt, 2) for prompt in prompts]
+        results = (assert_plain if target.dtype == "float32" else assert_near_plain)(engine, *jobs)
+        return [result.cached_tokens for result in results]
+
     first, other = random_tokens(140, 1), random_tokens(40, 2)
-    cached = [assert_plain(engine, Job(prompt, 2))[0].cached_tokens for prompt in (first, other, first)]
-    assert cached == [0, 0, (139 if mode == "off" else 140 - W) // page * page]
+    rerun = W if mode == "bounded" and pool.startswith("v4") else 1
+    assert cached(first) + cached(other) + cached(first) == [0, 0, (140 - rerun) // page * page]
     forks = [1, 2, 3, 4, 5, 15, 16, 17, 127, 128, 129]
-    results = assert_plain(engine, *(Job(first[:k] + random_tokens(W, 100 + k), 2) for k in forks))
-    assert [result.cached_tokens for result in results] == [k // page * page for k in forks]
+    assert cached(*(first[:k] + random_tokens(W, 100 + k) for k in forks)) == [k // page * page for k in forks]
 
 
-def test_a_hit_falls_back_to_a_boundary_that_still_has_its_window():
-    engine = engine_for(decoder_replay="off")
+@every_pool
+def test_a_hit_falls_back_to_a_boundary_that_still_has_its_window(pool):
+    engine = engine_with(pool, decoder_replay="off")
     run(engine, Job(IDS[:41], 1))
     window = engine.cache.spaces[Space.WINDOW]
-    window.evictable.move_to_end(list(window.page_of.values())[8], last=False)  # that of positions 32 to 35
+    pages = [page for (space, _), page in window.page_of.items() if space == Space.WINDOW]
+    window.evictable.move_to_end(pages[8], last=False)  # that of positions 32 to 35
     for page in [window.allocate() for _ in range(len(window.free) + 1)]:
         window.release(page)
     assert assert_plain(engine, Job(IDS[:41]))[0].cached_tokens == 32
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_a_page_is_not_published_before_it_is_written(overlap):
+@pytest.mark.parametrize(("pool", "overlap"), [("v41", False), *((pool, True) for pool in HYBRID_POOLS)])
+def test_a_page_is_not_published_before_it_is_written(pool, overlap):
     def cached(*jobs):
-        engine = engine_for(decoder_replay="off", proposals=3, overlap=overlap)
+        engine = engine_with(pool, decoder_replay="off", proposals=3, overlap=overlap)
         return assert_plain(engine, *jobs)[1].cached_tokens
 
     assert cached(Job(IDS[:11]), Job(IDS[:11])) == 0
@@ -69,15 +96,15 @@ def test_a_page_is_not_published_before_it_is_written(overlap):
         assert cached(Job(IDS[:60], aborts=steps), Job(IDS[:60], arrives=steps)) == 24 * (steps - overlap)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_free_cached_and_held_pages_partition_each_space(seed):
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate([*HYBRID_POOLS, "unified"])))
+def test_free_cached_and_held_pages_partition_each_space(seed, kind):
     """Drives the manager alone, and notes for each page the prefix that was last written into it."""
-    rng, pool = random.Random(seed), engine_for(kv_cache_tokens=64).runner.pool
+    rng, pool = random.Random(seed), engine_with(kind, kv_cache_tokens=64).runner.pool
     cache, live, written, hits = CacheManager(pool, 4, prefix_caching=True), {}, {}, 0
     for _ in range(3000):
         if rng.random() < 0.3 or not live:
             tokens, keys = [t for _ in range(rng.randint(1, 8)) for t in [rng.random() < 0.2] * PAGE] + [0], []
-            if lease := cache.admit(tokens, keys, len(tokens) - 1, spare=0):
+            if lease := cache.admit(tokens, keys, len(tokens) - 1, spare=0, chunk=0):
                 live[lease], hits = (tokens, keys, lease.hit), hits + bool(lease.hit)
         else:
             lease = rng.choice(list(live))
@@ -86,7 +113,7 @@ def test_free_cached_and_held_pages_partition_each_space(seed):
             if rng.random() < 0.8 and cache.reserve(lease, end):
                 for space, pages in lease.pages.items():
                     for index in range(length // PAGE, -(-end // PAGE)):
-                        written[space, pages[index]] = tokens[: min(end, (index + 1) * PAGE)]
+                        written[cache.spaces[space], pages[index]] = space, tokens[: min(end, (index + 1) * PAGE)]
                 cache.confirm(lease, tokens, keys, end)
                 live[lease] = tokens, keys, end
             else:
@@ -96,7 +123,8 @@ def test_free_cached_and_held_pages_partition_each_space(seed):
         for lease, (tokens, _, length) in live.items():
             for space, first in [(Space.FULL, 0), (Space.WINDOW, max(0, length - W))]:
                 for index in range(first // PAGE, -(-length // PAGE)):
-                    assert written[space, lease.pages[space][index]] == tokens[: min(length, (index + 1) * PAGE)]
+                    found = written[cache.spaces[space], lease.pages[space][index]]
+                    assert found == (space, tokens[: min(length, (index + 1) * PAGE)])
     assert hits > 100
 
 
@@ -135,11 +163,15 @@ def test_engram_history_survives_rejection_and_preemption():
     assert all(torch.equal(rows[0, 0, p], expected[0, 0, p]) for p in range(24))
 
 
-@pytest.mark.parametrize(("overlap", "proposals", "caching"), [(False, 0, False), (True, B, False), (True, 0, True)])
-def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(overlap, proposals, caching):
+@pytest.mark.parametrize(
+    ("pool", "overlap", "proposals", "caching"),
+    [("v41", False, 0, False), ("v41", True, B, False), *((pool, True, 0, True) for pool in HYBRID_POOLS)],
+)
+def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(pool, overlap, proposals, caching):
     smallest = dict(kv_cache_tokens=48, max_model_len=48, enable_prefix_caching=caching)
-    engine, prefilled = engine_for(overlap=overlap, proposals=proposals, **smallest), []
-    jobs = [Job(IDS[k : k + 5], 16) for k in range(4)] + [Job(IDS[50:94], 4, arrives=1), Job(IDS[:30], 18)]
+    engine, prefilled = engine_with(pool, overlap=overlap, proposals=proposals, **smallest), []
+    growth = 40 if pool == "unified" else 16  # which has room for more
+    jobs = [Job(IDS[k : k + 5], growth) for k in range(4)] + [Job(IDS[50:94], 4, arrives=1), Job(IDS[:30], 18)]
     with watch(
         engine.scheduler, "plan", lambda step: prefilled.extend(s.rows for s in step.prefills) if step else None
     ):
@@ -148,10 +180,20 @@ def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(overlap
     assert sum(prefilled) <= sum(len(job.prompt) + job.params.max_tokens for job in jobs)
 
 
-@pytest.mark.parametrize("caching", [False, True])
-def test_a_long_prefill_does_not_starve_on_its_own_window_pages(caching):
+@pytest.mark.parametrize(("pool", "caching"), [("v41", False), ("v41", True), ("v4", False), ("static", False)])
+def test_a_long_prefill_does_not_starve_on_its_own_window_pages(pool, caching):
     options = dict(kv_cache_tokens=240, max_num_seqs=2, max_num_batched_tokens=16, enable_prefix_caching=caching)
-    engine = engine_for(overlap=True, **options)
+    engine = engine_with(pool, overlap=True, **options)
     assert engine.runner.pool.layout.pages[Space.WINDOW] * PAGE < 100
     assert_plain(engine, Job(IDS[:5], 16), Job(random_tokens(200, 3), 2))
     assert engine.scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_unified_pool_serves_the_longest_request_that_it_promises(caching):
+    with mock.patch("minidsv4.engine.capacity.CPU_CACHE_BYTES", 1 << 20):
+        options = dict(kv_cache_tokens=None, max_num_seqs=8, overlap=True, enable_prefix_caching=caching)
+        static, unified = (engine_with(pool, **options) for pool in ("static", "unified"))
+    longest = unified.limits.max_model_len
+    assert static.limits.max_model_len < longest < 256  # which the memory would hold without any window
+    assert_plain(unified, Job(IDS[:5], 30), Job(random_tokens(longest - 12, 3), 12), Job(IDS[:30], 9))

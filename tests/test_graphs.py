@@ -17,13 +17,15 @@ from helpers import (
     capture,
     eagerly,
     engine_for,
+    engine_with,
     fill,
     on,
     pool_bytes,
     run,
-    tiny_llama,
     watch,
 )
+
+from minidsv4.mem_cache.translator import Space
 
 # Steps of many sizes: with no replay rows, with a few, with only such, and with decodes alone.
 # No selection of the conformance checkpoint comes within 2e-4 of a tie in them.
@@ -36,11 +38,11 @@ JOBS = [
 ]
 
 
-def engine_with(pool, target, **options):
-    if pool == "grouped-query":
-        return engine_for(tiny_llama(), target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options)
-    cache = "auto" if pool == "deepseek-rounded" else "bfloat16"
-    return engine_for(SMOOTH, target, proposals=3, dtype="bfloat16", kv_cache_dtype=cache, **options)
+def bfloat16_engine(pool, target, **options):
+    cache = "auto" if pool.endswith("-rounded") else "bfloat16"
+    return engine_with(
+        pool.removesuffix("-rounded"), target, proposals=3, dtype="bfloat16", kv_cache_dtype=cache, **options
+    )
 
 
 def snapshot(engine):
@@ -51,17 +53,23 @@ def snapshot(engine):
 
 def assert_only_changed(engine, before, rows):
     """`rows` has a (lease's pages, position) for each row that may have been written."""
-    size = engine.options.block_size
+    pool, size = engine.runner.pool, engine.options.block_size
     for (space, old), (_, new) in zip(before, snapshot(engine), strict=True):
         changed = {(page, entry) for page, entry in (old != new).any(2).nonzero().tolist() if page}
-        assert changed <= {(pages[space].get(p // size), p % size * old.shape[1] // size) for pages, p in rows}
+        count = old.shape[1]  # of a page's entries: a ring of states, or one for every few positions
+        allowed = {
+            (pages[own].get(p // size), p % size % count if space == Space.WINDOW else p % size * count // size)
+            for pages, p in rows
+            for own in (Space if pool.unified else [space])
+        }
+        assert changed <= allowed
 
 
 @on([target for target in TARGETS if target.graphs])
-@pytest.mark.parametrize("pool", ["deepseek-rounded", "deepseek-plain", "grouped-query"])
+@pytest.mark.parametrize("pool", ["v41-rounded", "v41", "v4", "v4-128-rounded", "llama", "static", "unified"])
 def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, pool):
     def serve(junk):
-        engine, before, rows, shapes = engine_with(pool, target, overlap=False), [], [], set()
+        engine, before, rows, shapes = bfloat16_engine(pool, target, overlap=False), [], [], set()
         for space in engine.cache.spaces:
             fill(engine, space, junk)
 
@@ -83,7 +91,8 @@ def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, po
 
         with watch(engine.scheduler, "plan", note):
             results = run(engine, *JOBS, after_step=check, junk=junk)
-        assert (5, 1) in shapes  # five drafts are padded to six, and the sixth span is a prefill's
+        # Five drafts are padded to six, and the sixth span is a prefill's. Pages of 128 give other steps.
+        assert (5, 1) in shapes or engine.runner.pool.page_size == 128
         return results
 
     assert serve(NAN) == serve(0)

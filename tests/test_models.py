@@ -1,24 +1,34 @@
 """The models against independent definitions."""
 
+import json
 import math
 
+import pytest
 import torch
 from helpers import (
     CHECKPOINT,
+    CPU,
     EXPECTED,
     IDS,
     TARGETS,
+    TRITON,
+    V4,
     Job,
     assert_close,
     engine_for,
     on,
     prompt_logits,
+    random_tokens,
+    randomise,
     relative_error,
     run,
+    tiny_gpt_oss,
     tiny_llama,
     variant,
+    with_tensors,
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -46,6 +56,64 @@ def test_tiny_llama_agrees_with_transformers(target):
         (result,) = run(engine, Job(IDS[:50], 8))
         assert result.cached_tokens == 48
         assert_continues_greedily(result, transformers_logits(tiny_llama(), IDS[:50] + result.tokens))
+
+
+LONG = random_tokens(290, seed=4)  # past many windows, and past two groups of 128
+
+
+def assert_agrees(engine, reference):
+    """Chunked, and decoded across position 256 after a prefix hit."""
+    assert_close(prompt_logits(engine, LONG).log_softmax(1), transformers_logits(reference, LONG).log_softmax(1))
+    (result,) = run(engine, Job(LONG[:251], 9))
+    assert result.cached_tokens >= 128
+    assert_continues_greedily(result, transformers_logits(reference, LONG[:251] + result.tokens))
+
+
+@pytest.mark.parametrize(
+    ("target", "pool", "layers"),
+    [t.param(pool, 4) for t in TARGETS[1:] for pool in ("static", "unified")] + [CPU.param("auto", 3)],
+)
+def test_gpt_oss_agrees_with_transformers(target, pool, layers):
+    model = tiny_gpt_oss(layers)  # three layers end with a window layer, and cannot share pages
+    engine = engine_for(model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, kv_pool=pool)
+    assert engine.runner.pool.unified == (pool == "unified")
+    if target.dtype == "float32":
+        return assert_agrees(engine, model)
+    errors = (prompt_logits(engine, LONG) - (expected := transformers_logits(model, LONG))).norm(dim=1)
+    assert (errors / expected.norm(dim=1)).median() < 0.02  # bfloat16 flips some rows' experts
+
+
+@on([CPU, TRITON])
+def test_mxfp4_experts_agree_with_their_dequantised_twin(target):
+    def packed(tensors):
+        generator = torch.Generator().manual_seed(0)
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape, how = (experts, outputs, inputs // 32), dict(dtype=torch.uint8, generator=generator)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), **how)
+            tensors[f"{name}_scales"] = torch.randint(119, 122, shape, **how) + 3 * ("gate" in name)
+        return tensors
+
+    def dequantised(tensors):
+        for name in [name.removesuffix("_blocks") for name in packed(tensors) if name.endswith("_blocks")]:
+            parts = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+            tensors[name] = convert_moe_packed_tensors(*parts).cpu().contiguous()
+        return tensors
+
+    engine = engine_for(with_tensors(packed, tiny_gpt_oss(), quantization_config=dict(quant_method="mxfp4")), target)
+    assert engine.runner.model.layers[0].ffn.routed.down.format.values == "e2m1"
+    assert_agrees(engine, with_tensors(dequantised, tiny_gpt_oss()))
+
+
+@on([CPU, TRITON])
+def test_v4_as_transformers_saves_it_agrees_with_transformers(target, tmp_path):
+    from transformers import DeepseekV4Config, DeepseekV4ForCausalLM
+
+    released = json.loads((V4 / "config.json").read_text()) | dict(compress_ratios=[0, 4, 128, 4], hc_sinkhorn_iters=3)
+    torch.manual_seed(0)
+    config = DeepseekV4Config(**{key: x for key, x in released.items() if not key.startswith(("dspark", "quant"))})
+    randomise(DeepseekV4ForCausalLM(config)).save_pretrained(tmp_path)
+    assert_agrees(engine_for(tmp_path, target, block_size=None, max_num_batched_tokens=47), tmp_path)
 
 
 def test_smollm2_agrees_with_transformers():

@@ -7,21 +7,41 @@ import os
 import random
 
 import pytest
-from helpers import CPU, CUDA_TORCH, MODES, PADDED, QUICK, TRITON, B, Job, assert_plain, engine_for, tiny_llama
+from helpers import (
+    CPU,
+    CUDA_TORCH,
+    FLASHINFER,
+    MODES,
+    PADDED,
+    TRITON,
+    B,
+    Job,
+    assert_near_plain,
+    assert_plain,
+    engine_with,
+    random_tokens,
+)
 
 # A selection near a tie can flip with the order of a sum. These two seeds have one within 1e-5.
 SEEDS = [seed for seed in range(int(os.environ.get("MINIDSV4_SEEDS", 30))) if seed not in (5, 18)]
 CASES = [
-    (PADDED if seed % 4 == 2 else CPU).param("llama" if seed % 7 == 6 else "deepseek", MODES[seed % 3], seed)
+    (PADDED if seed % 4 == 2 else CPU).param("llama" if seed % 7 == 6 else "v41", MODES[seed % 3], seed)
     for seed in SEEDS
 ]
 # These stay 2e-4 from any tie, and turn on speculation, overlap and the prefix cache.
-CASES += [TRITON.param("deepseek", mode, seed) for mode, seed in [("off", 324), ("bounded", 469), ("exact", 74)]]
-CASES += [CUDA_TORCH.param("deepseek", "bounded", 358)]
+CASES += [TRITON.param("v41", mode, seed) for mode, seed in [("off", 324), ("bounded", 469), ("exact", 74)]]
+CASES += [CUDA_TORCH.param("v41", "bounded", 358)]
+OTHERS = ["v4", "static", "unified", "v4-128"]
+CASES += [
+    (PADDED if seed % 3 == 0 else CPU).param(OTHERS[seed % 4], MODES[seed // 4 % 2], seed)
+    for seed in SEEDS
+    if seed < 20 or "MINIDSV4_SEEDS" in os.environ
+]
+CASES += [target.param(pool, "bounded", 469) for target in (TRITON, CUDA_TORCH) for pool in [*OTHERS, "llama"]]
 
 
-def random_jobs(rng, crowded):
-    """`crowded` jobs are short and grow side by side, so that they preempt each other."""
+def random_jobs(rng, crowded, start):
+    """`crowded` jobs are short and grow side by side, so that they preempt each other. All have the same `start`."""
 
     def tokens(most):
         return rng.choices(range(512), k=rng.randint(1, most))
@@ -38,12 +58,12 @@ def random_jobs(rng, crowded):
             stop_token_ids=rng.choice([[], tokens(60)]),
             aborts=rng.choice([None, None, None, arrives + rng.randrange(8)]),
         )
-        jobs.append(Job(prompt, 20 if crowded else rng.randint(0, 16), arrives=arrives, **params))
+        jobs.append(Job(start + prompt, 20 if crowded else rng.randint(0, 16), arrives=arrives, **params))
     return jobs
 
 
-def random_options(rng, jobs, crowded):
-    page = rng.choice([2, 4, 6, 8, 16])
+def random_options(rng, jobs, crowded, pool):
+    page = rng.choice({"v4": [4, 8, 12, 16], "v4-128": [128]}.get(pool, [2, 4, 6, 8, 16]))
     least = -(-max(len(job.prompt) + job.params.max_tokens + 1 for job in jobs) // page)
     return dict(
         block_size=page,
@@ -56,9 +76,19 @@ def random_options(rng, jobs, crowded):
     )
 
 
-@pytest.mark.parametrize(("target", "model", "mode", "seed"), CASES)
-def test_any_schedule_gives_the_plain_run(target, model, mode, seed):
+def case(pool, seed):
     rng, crowded = random.Random(seed), seed % 5 == 0
-    jobs = random_jobs(rng, crowded)
-    options = random_options(rng, jobs, crowded) | (dict(proposals=0) if model == "llama" else {})
-    assert_plain(engine_for(tiny_llama() if model == "llama" else QUICK, target, decoder_replay=mode, **options), *jobs)
+    jobs = random_jobs(rng, crowded, random_tokens(112, seed) if pool == "v4-128" else [])
+    return jobs, random_options(rng, jobs, crowded, pool)
+
+
+@pytest.mark.parametrize(("target", "pool", "mode", "seed"), CASES)
+def test_any_schedule_gives_the_plain_run(target, pool, mode, seed):
+    jobs, options = case(pool, seed)
+    assert_plain(engine_with(pool, target, decoder_replay=mode, **options), *jobs)
+
+
+@pytest.mark.parametrize(("target", "pool"), [FLASHINFER.param(pool) for pool in ["v41", *OTHERS, "llama"]])
+def test_any_schedule_stays_near_the_plain_run_in_bfloat16(target, pool):
+    jobs, options = case(pool, 469)
+    assert_near_plain(engine_with(pool, target, dtype="bfloat16", kv_cache_dtype="bfloat16", **options), *jobs)

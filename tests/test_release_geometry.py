@@ -9,7 +9,7 @@ import torch
 
 from minidsv4 import LLM, SamplingParams
 from minidsv4.bench.geometry import FLASH
-from minidsv4.configs.model import DeepseekV41Config
+from minidsv4.configs.deepseek import DeepseekV41Config
 from minidsv4.kernels import cuda
 
 FEW_LAYERS = FLASH | dict(

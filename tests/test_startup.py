@@ -5,11 +5,23 @@ import sys
 
 import pytest
 import torch
-from helpers import IDS, QUICK, Job, assert_close, assert_same, drafts, engine_for, plain, run, tiny_llama, variant
-from safetensors.torch import load_file, save_file
+from helpers import (
+    IDS,
+    QUICK,
+    Job,
+    assert_close,
+    assert_same,
+    drafts,
+    engine_for,
+    plain,
+    run,
+    tiny_llama,
+    variant,
+    with_tensors,
+)
 
 from minidsv4.configs.options import EngineOptions
-from minidsv4.engine.capacity import Load, choose_pages
+from minidsv4.engine.capacity import Load, choose_room
 from minidsv4.engine.engine import Engine
 from minidsv4.errors import StartupError
 from minidsv4.mem_cache.translator import Space
@@ -31,17 +43,6 @@ def with_file(name, content):
     if content is not None:
         path.write_bytes(content)
     return path.parent
-
-
-def with_tensors(change):
-    """A checkpoint in one file, with the tensors `change(tensors)` that are not None."""
-    folder, tensors = variant(hc_sinkhorn_iters=2), {}
-    for path in [*folder.glob("*.safetensors")]:
-        tensors |= load_file(path)
-        path.unlink()
-    (folder / INDEX).unlink()
-    save_file({name: x for name, x in change(tensors).items() if x is not None}, folder / "model.safetensors")
-    return folder
 
 
 @pytest.mark.parametrize("name", [SHARD, "config.json", "tokenizer.json"])
@@ -152,6 +153,9 @@ def test_image_tensors_and_the_other_markov_names_load():
         (dict(kv_cache_tokens=10**12), "lower --kv-cache-tokens"),
         (dict(max_model_len=4097), "exceeds the model's 4096 positions"),
         (dict(block_size=3), "no multiple of the compression ratio 2"),
+        (dict(kv_pool="unified"), "full and window pages are alike"),
+        (dict(tensor_parallel_size=3), "does not divide the model; these do: 1, 2"),
+        (dict(tensor_parallel_size=2), "needs as many processes"),
         (dict(speculative="off", num_speculative_tokens=2), "--speculative is off"),
         (dict(attention_backend="flash"), "unknown attention backend 'flash'"),
         (dict(attention_backend="triton"), "the triton attention backend"),
@@ -182,12 +186,12 @@ def test_the_pool_stays_within_its_memory(caching):
     pool, load = engine_for().runner.pool, Load(requests=8, rows=64, length=4096, block=5)
     options = EngineOptions(model="", enable_prefix_caching=caching)
     for budget in (1 << 16, 1 << 19, 1 << 21, 1 << 24):
-        pages = choose_pages(options, load, pool, budget)
+        pages = choose_room(options, load, pool, budget).pages
         assert budget / 2 < sum(count * pool.page_bytes(space) for space, count in pages.items()) <= budget
         assert pages[Space.WINDOW] >= min(pages[Space.FULL], load.rows // pool.page_size)
     for budget in (100, -1 << 30):
         with pytest.raises(StartupError, match=r"holds 0 tokens.*raise --gpu-memory-utilization"):
-            choose_pages(options, load, pool, budget)
+            choose_room(options, load, pool, budget)
 
 
 @pytest.mark.parametrize("architecture", ["deepseek", "llama"])

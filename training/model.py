@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minidsv4.configs.model import DeepseekV41Config
+from minidsv4.configs.deepseek import DeepseekV41Config
 from minidsv4.kernels.formats import COMPRESSED, INDEX, WINDOW, Format, pack
-from minidsv4.kernels.linear import swiglu
+from minidsv4.kernels.linear import Gating, swiglu
 from minidsv4.kernels.streams import Mixer, add_gated, blend, collapse, mixes
 from minidsv4.kernels.vectors import Norm, normalize, rotate
 from minidsv4.model.deepseek_v41 import layer_frequencies
@@ -133,7 +133,7 @@ class Model:
             for w in ("w1", "w3")
         ]
         shared = [self.linear(x, f"{name}.shared_experts.{w}", inner) for w in ("w1", "w3")]
-        hidden, common = (swiglu(torch.stack(pair, 2).flatten(1), c.swiglu_limit) for pair in (routed, shared))
+        hidden, common = (swiglu(torch.stack(pair, 2).flatten(1), Gating(c.swiglu_limit)) for pair in (routed, shared))
         down = self.p(f"{name}.experts.{{}}.w2.weight", "fp4", count, d, inner)
         y = torch.einsum("rei,edi->rd", hidden.unflatten(1, (count, -1)) * weight[..., None], down)
         return y + self.linear(common, f"{name}.shared_experts.w2", d)
@@ -154,7 +154,7 @@ class Model:
                 y = self.attention(x.unflatten(0, run.position.shape), f"{name}.attn", layer, run)
             else:
                 y = self.experts(x, f"{name}.ffn", *routing, run)
-            X, pre = blend(X, (y.view(-1, 1, d),), mix, None)[0], mix.pre
+            X, pre = blend(X, y.view(-1, d), None, mix, None)[0], mix.pre
         return X, pre
 
     def engram(self, X: Tensor, tokens: Tensor, layer: int) -> Tensor:

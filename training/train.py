@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minidsv4.configs.model import DeepseekV41Config
+from minidsv4.configs.deepseek import DeepseekV41Config
 from minidsv4.kernels import dispatch
 from minidsv4.model.engram import classes_of_tokens
 from training.config import CONFIG, PAD, SPECIAL_TOKENS

@@ -5,6 +5,7 @@ in batches of a few fixed sizes that are planned once, and only what the kernels
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,9 @@ from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
-from minidsv4.attention.base import AttentionBackend, Reads
+from minidsv4.attention.base import AttentionBackend, Context, Reads
 from minidsv4.errors import StartupError
-from minidsv4.kernels.paging import PageMap, lookup
+from minidsv4.kernels.paging import lookup
 from minidsv4.kernels.vectors import read
 
 BATCH = 256  # bounds the staging buffer
@@ -80,9 +81,9 @@ class FlashInferBackend(AttentionBackend):
             return F.pad(x, (0, LATENT - width)) if width < LATENT else x
 
         def attend(rows: Tensor) -> Tensor:
-            entries = widened(torch.cat([read(slots[rows], cache, BF16) for cache, slots in reads], 1))
+            entries = widened(torch.cat([read(r.slots[rows], r.cache, BF16) for r in reads], 1))
             # The kernel has no mask. An absent entry is zero, and its key-only channels sink its score.
-            absent = torch.cat([slots[rows] < 0 for _, slots in reads], 1)
+            absent = torch.cat([r.slots[rows] < 0 for r in reads], 1)
             penalty = (absent.to(BF16) * -(2.0**12)).view(-1, 1, 1).repeat(1, 1, EXTRA)
             queries = widened(q[rows]), q.new_ones(len(rows), heads, EXTRA)
             plan = _latent_plan(len(rows), absent.shape[1], heads, width)
@@ -93,16 +94,20 @@ class FlashInferBackend(AttentionBackend):
 
         return _in_batches(q, attend)
 
-    def grouped(self, q: Tensor, cache: Tensor, pages: PageMap, last: Tensor, longest: int) -> Tensor:
-        positions, most = torch.arange(longest, device=q.device), pages.table.shape[1] * pages.size
+    def grouped(self, q: Tensor, context: Context, sinks: Tensor | None) -> Tensor:
+        cache, pages, last, longest, window = context
+        most = window or pages.table.shape[1] * pages.size
+        back = torch.arange(min(most, longest), device=q.device)
 
         def attend(rows: Tensor) -> Tensor:
             plan, starts, slots = _grouped_plan(len(rows), most, q.shape[1], *cache.shape[2:])
-            wanted = lookup(positions.where(positions <= last[rows, None], -1), pages[rows])
+            wanted = lookup(last[rows, None] - back, pages[rows])
             ends = (wanted >= 0).flatten().cumsum(0).view(wanted.shape)
             slots[torch.where(wanted >= 0, ends - 1, -1)] = wanted
             starts[1:] = ends[:, -1]
-            out: Tensor = plan.run(q[rows], cache[:, :, None])
+            out, log2_mass = plan.run(q[rows], cache[:, :, None], return_lse=True)
+            if sinks is not None:
+                out = out * (log2_mass * math.log(2) - sinks).sigmoid()[..., None]
             return out.masked_fill_(starts.diff()[:, None, None] == 0, 0)
 
         return _in_batches(q, attend)

@@ -9,6 +9,8 @@ from minidsv4.bench import floors
 from minidsv4.bench.timing import SHORT_CONTEXT, Timer, local
 from minidsv4.llm import LLM
 from minidsv4.mem_cache.translator import Space
+from minidsv4.model.deepseek_v41 import DeepseekV41
+from minidsv4.model.footprint import experts_of
 
 BATCHES = 1, 16, 64
 PREFILL = 8192
@@ -48,8 +50,9 @@ class Bench:
         llm, timer = self.start(**options)
         self.seconds[case] = timer.decode(batch)
         distinct = floors.distinct_experts(llm.engine.runner, lambda: timer.once(batch, SHORT_CONTEXT, 20), steps=15)
-        size, main = floors.decode_bytes(llm.engine.runner, distinct), distinct[-llm.engine.config.num_hidden_layers :]
-        note = f"{size / 1e9:.1f} GB, {sum(main) / len(main):.1f} distinct experts a layer"
+        size = floors.decode_bytes(llm.engine.runner, distinct)
+        main = [distinct[layer] for layer in experts_of(llm.engine.runner.model)]
+        note = f"{size / 1e9:.1f} GB, {sum(main) / max(1, len(main)):.1f} distinct experts a layer"
         report(case, self.seconds[case], size / self.bandwidth, note)
 
     def decode(self) -> None:
@@ -58,9 +61,10 @@ class Bench:
 
     def prefill(self) -> None:
         llm, timer = self.start()
-        model: Any = llm.engine.runner.model
-        operations, size = floors.prefill_work(model, PREFILL)
         self.seconds["prefill"] = timer.prefill(PREFILL)
+        if not isinstance(model := llm.engine.runner.model, DeepseekV41):
+            return report(f"prefill of {PREFILL:,}", self.seconds["prefill"])
+        operations, size = floors.prefill_work(model, PREFILL)
         floor = operations / self.flops + size / self.bandwidth
         note = f"{operations / 1e12:.0f} TFLOP, {size / 1e9:.1f} GB"
         report(f"prefill of {PREFILL:,}, bounded replay", self.seconds["prefill"], floor, note)

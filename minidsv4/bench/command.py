@@ -12,7 +12,7 @@ CASES = ["decode", "prefill", "long", "million", "curve", "off", "dspark", "eage
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", default="flash", help=f"{', '.join(GEOMETRIES)}, or a folder with a V4.1 config.json")
+    add("model", nargs="?", default="flash", help=f"{', '.join(GEOMETRIES)}, or a folder with a config.json")
     add("--cases", nargs="+", choices=[*CASES, "all"], default=["decode", "prefill", "off"])
     add("--repeats", type=int, choices=range(1, 100), default=3, metavar="N", help="runs to take the median of")
     add("--attention-backend", default="auto")

@@ -1,4 +1,4 @@
-"""The benchmark model: V4.1-Flash with 64 routed experts for its 384 and small Engram tables, to fit 80 GB.
+"""The benchmark models. DeepSeek's have 64 routed experts and small Engram tables, to fit 80 GB.
 
 Every other dimension and format is the release's, so one token reads as many bytes as there.
 """
@@ -30,7 +30,28 @@ FULL_WIDTH = FLASH | dict(
     engram_num_embeddings=[2403994], num_nextn_predict_layers=0, dspark_target_layer_ids=[],
 )  # fmt: skip
 
-GEOMETRIES = {"flash": FLASH, "flash-384": FULL_WIDTH}
+V4_FLASH: dict[str, Any] = dict(
+    model_type="deepseek_v4", eos_token_id=1, quantization_config=dict(weight_block_size=[128, 128]),
+    vocab_size=129280, hidden_size=4096, num_hidden_layers=43, max_position_embeddings=1 << 20, rms_norm_eps=1e-6,
+    num_attention_heads=64, head_dim=512, qk_rope_head_dim=64, q_lora_rank=1024, o_lora_rank=1024, o_groups=8,
+    sliding_window=128, compress_ratios=[0, 0] + [4, 128] * 20 + [4, 0, 0, 0], compress_rope_theta=160000,
+    rope_scaling=dict(factor=16, original_max_position_embeddings=65536),
+    index_n_heads=64, index_head_dim=128, index_topk=512, moe_intermediate_size=2048, n_routed_experts=64,
+    num_experts_per_tok=6, num_hash_layers=3, routed_scaling_factor=1.5, swiglu_limit=10.0,
+    hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6,
+    dspark_block_size=5, dspark_noise_token_id=128799, dspark_markov_rank=256, dspark_target_layer_ids=[40, 41, 42],
+)  # fmt: skip
+
+GPT_OSS_20B: dict[str, Any] = dict(
+    model_type="gpt_oss", eos_token_id=200002, quantization_config=dict(quant_method="mxfp4"),
+    vocab_size=201088, hidden_size=2880, num_hidden_layers=24, max_position_embeddings=131072, rms_norm_eps=1e-5,
+    num_attention_heads=64, num_key_value_heads=8, head_dim=64, sliding_window=128,
+    layer_types=["sliding_attention", "full_attention"] * 12, rope_theta=150000,
+    rope_scaling=dict(rope_type="yarn", factor=32.0, original_max_position_embeddings=4096, truncate=False),
+    intermediate_size=2880, num_local_experts=32, num_experts_per_tok=4,
+)  # fmt: skip
+
+GEOMETRIES = {"flash": FLASH, "flash-384": FULL_WIDTH, "v4-flash": V4_FLASH, "gpt-oss-20b": GPT_OSS_20B}
 
 
 def write_config(name: str, folder: Path) -> str:

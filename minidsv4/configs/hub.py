@@ -5,6 +5,7 @@ from pathlib import Path
 
 from minidsv4.errors import StartupError
 
+CONFIG_FILES = ["config.json", "generation_config.json"]
 SMALL_FILES = ["*.json", "*.jinja"]
 WEIGHT_FILES = ["model*.safetensors"]
 

@@ -30,7 +30,17 @@ class EngineOptions(BaseModel):
     max_num_batched_tokens: int | None = Field(None, ge=1, description="most rows in one step")
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="share of the GPU's memory to use")
     kv_cache_tokens: int | None = Field(None, ge=1, description="cache capacity; overrides the memory share")
-    block_size: int = Field(16, ge=1, description="tokens in a cache page")
+    kv_pool: Literal["auto", "static", "unified"] = Field(
+        "auto", description="whether full and window pages share their memory; auto: unified if the model allows"
+    )
+    block_size: int | None = Field(None, ge=1, description="tokens in a cache page (default: 16; for V4, 128)")
+    engram_memory: Literal["auto", "gpu", "host"] = Field(
+        "auto", description="where Engram's tables lie; auto: on the host if they would take a tenth of the GPU"
+    )
+    tensor_parallel_size: int = Field(1, ge=1, description="ranks that share the model, each with its own GPU")
+    distributed_backend: Literal["auto", "nccl", "gloo"] = Field(
+        "auto", description="auto: NCCL on GPUs, gloo on CPUs; under gloo, ranks may share a GPU"
+    )
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy: random weights")
     enforce_eager: bool = Field(False, description="capture no CUDA graphs")
     enable_prefix_caching: bool = Field(True, description="reuse the cache of earlier prompts")

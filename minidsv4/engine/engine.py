@@ -2,17 +2,21 @@
 
 import hashlib
 import logging
+import random
 import secrets
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from minidsv4.configs.files import checked_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.capacity import choose_load
+from minidsv4.engine.cluster import choose_device, join
 from minidsv4.engine.grammar import Grammars, advance
-from minidsv4.engine.loading import choose_device, load
+from minidsv4.engine.loading import load
+from minidsv4.engine.plan import check_memory
 from minidsv4.engine.request import Limits, Logprobs, Output, Request
 from minidsv4.engine.scheduler import Scheduler
 from minidsv4.engine.setup import build_budget, build_runner
@@ -20,7 +24,6 @@ from minidsv4.engine.step import Step
 from minidsv4.engine.transfer import Download
 from minidsv4.errors import StartupError
 from minidsv4.mem_cache.manager import CacheManager
-from minidsv4.mem_cache.translator import Space
 
 log = logging.getLogger(__name__)
 
@@ -36,33 +39,34 @@ class Counters:
 
 
 class Engine:
-    """Not thread-safe. Stop strings are the caller's job, since the engine knows no text."""
+    """Not thread-safe. Stop strings are the caller's job, since the engine knows no text.
+
+    With several ranks, each one's engine must get the same calls in the same order.
+    """
 
     def __init__(self, options: EngineOptions) -> None:
-        self.options, device = options, choose_device(options.device)
+        self.options, self.config, device = options, checked_config(options), choose_device(options)
+        self.ranks = join(options, device)
         try:
-            loaded = load(options, device)
-            block = loaded.drafter.block if loaded.drafter else 0
-            most = choose_load(options, device, loaded.config.max_position_embeddings, block)
-            self.runner = build_runner(options, loaded, most, device)
+            loaded = load(options, self.config, device, self.ranks, check_memory(options, self.config, device))
+            most = choose_load(options, device, loaded)
+            self.runner, capacity = build_runner(options, loaded, most, device, self.ranks)
         except torch.OutOfMemoryError:
             gib = torch.cuda.mem_get_info()[1] / 2**30
             raise StartupError(f"the model, one step and the KV pool do not fit this GPU's {gib:.0f} GiB") from None
-        self.config, pool = loaded.config, self.runner.pool
-        capacity = pool.layout.pages[Space.FULL] * pool.page_size
         self.limits = Limits(self.config.vocab_size, min(most.length, capacity))
-        self.cache = CacheManager(pool, most.requests, options.enable_prefix_caching)
+        self.cache = CacheManager(self.runner.pool, most.requests, options.enable_prefix_caching)
         self.budget = build_budget(options, self.runner, most)
         self.scheduler = Scheduler(self.cache, most.rows, options.decoder_replay != "off", self.budget)
         self.grammars = Grammars(options.tokenizer or options.model, self.config)
         self.overlap = device.type == "cuda"  # a CPU has nothing to do meanwhile
         self.requests: dict[int, Request] = {}
         self.launched: tuple[Step, Download] | None = None
-        self.counters = Counters()
+        self.counters, self.seeds = Counters(), random.Random(self.ranks.announced(secrets.randbits(256)))
         log.info(
             "%s on %s, %s attention, replay %s, DSpark %s; max-model-len %d, max-num-seqs %d, "
             "max-num-batched-tokens %d, %d tokens of KV cache",
-            *(self.config.model_type, device, loaded.backend, options.decoder_replay, "on" if block else "off"),
+            *(self.config.model_type, device, loaded.backend, options.decoder_replay, "on" if most.block else "off"),
             *(self.limits.max_model_len, most.requests, most.rows, capacity),
         )
 
@@ -73,7 +77,7 @@ class Engine:
     def add(self, request_id: int, prompt: list[int], params: SamplingParams, choice: int = 0) -> None:
         """`choice` tells apart the answers to one prompt under one seed."""
         self.limits.check(prompt, params)
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
         key = int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) >> 1
         limit = self.limits.max_model_len if params.max_tokens is None else len(prompt) + params.max_tokens
         stops = frozenset(params.stop_token_ids + ([] if params.ignore_eos else self.config.eos_token_id))

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minidsv4.configs.files import read_json
 from minidsv4.configs.hub import SMALL_FILES, locate
-from minidsv4.configs.model import ModelConfig, read_json
+from minidsv4.configs.model import ModelConfig
 from minidsv4.engine.state import DeviceState
 from minidsv4.engine.step import Step
 from minidsv4.engine.transfer import upload

@@ -33,6 +33,7 @@ class Runner:
         self.model, self.drafter, self.state, self.sampler = model, drafter, state, sampler
         self.pool: Any = pool  # of the kind that the model made
         self.longest = state.tokens.shape[1]  # all that a graph can know of a context
+        self.quiet = state.ranks.rank > 0
         self.joint: Hidden = ()  # from a front graph to a back graph
         self.drafts = Graphs(self._draft)
         self.wholes = Graphs(lambda rows: self._whole(rows, self.longest))
@@ -63,7 +64,8 @@ class Runner:
         line = batch.request[:: self.drafter.block]
         draft = self.drafter(batch, self.pool, self.sampler.temperature[line], self.sampler.key[line])
         worth = draft.confidence.sigmoid().nan_to_num_(0).cumprod(1).masked_fill_(line[:, None] == SINK, -1)
-        self.state.propose(line, draft.tokens, allot(worth, self.state.proposals))
+        tokens, worth = map(self.state.ranks.agreed, (draft.tokens, worth))
+        self.state.propose(line, tokens, allot(worth, self.state.proposals))
         return worth
 
     def _whole(self, rows: int, longest: int) -> Final:
@@ -98,7 +100,7 @@ class Runner:
         jobs = [(size, stage) for size in reversed(sizes_up_to(max_rows)) for stage in stages]
         if self.drafter:
             jobs += [(size, self.drafts) for size in reversed(sizes_up_to(max_requests))]
-        for size, stage in tqdm(jobs, desc="Capturing graphs", delay=1):
+        for size, stage in tqdm(jobs, desc="Capturing graphs", delay=1, disable=self.quiet):
             self.rehearse(size)
             stage.record(size, recorder)
 

@@ -56,7 +56,7 @@ class Sampler:
         penalised = self.penalties.used and any(p.penalised for p in params)
         biased = self.penalties.used and any(p.logit_bias for p in params)
         masks = row_masks(step, self.state) if any(span.request.matcher for span in step.spans) else {}
-        top = min(max(p.logprobs or 0 for p in params), len(self.model.head))
+        top = min(max(p.logprobs or 0 for p in params), self.model.vocabulary.size)
         sampled, scored = step.wanted_rows()
         parts: defaultdict[str, list[Tensor]] = defaultdict(list)
 
@@ -74,9 +74,10 @@ class Sampler:
             allowed = self.penalties.bias(allowed, line) if biased else allowed
             allowed = constrain(allowed, masks, part * ROWS_AT_ONCE) if masks else allowed
             allowed = keep_likeliest(allowed, *self.settings[line].split(1, 1)) if filters else allowed
-            parts["tokens"].append(choose(allowed, self.temperature[line], self.key[line], position + 1))
+            chosen = choose(allowed, self.temperature[line], self.key[line], position + 1)
+            parts["tokens"].append(self.state.ranks.agreed(chosen))
             if any(p.logprobs is not None for p in params):
-                score("sampled", logits, parts["tokens"][-1])
+                score("sampled", logits, chosen)
         results = {name: torch.cat(part) if len(part) > 1 else part[0] for name, part in parts.items()}
         chosen = results.get("tokens", self.key[:1])  # if nothing was sampled, nothing of it is kept
         most = max((span.most for span in step.decodes), default=1)

@@ -58,7 +58,7 @@ class Scheduler:
         room -= proposals
 
         prefills: list[Span] = []
-        while room and (next_up := prefilling.popleft() if prefilling else None if starved else self._admit()):
+        while room and (next_up := prefilling.popleft() if prefilling else None if starved else self._admit(room)):
             if not (span := self._chunk(next_up, room)):
                 break
             prefills.append(span)
@@ -77,7 +77,7 @@ class Scheduler:
         longest = max(span.request.length + span.request.in_flight for span in spans)
         return Step(decodes, prefills, proposals, longest, admitted, new_pages)
 
-    def _admit(self) -> Request | None:
+    def _admit(self, room: int) -> Request | None:
         if not self.waiting:
             return None
         request = self.waiting[0]
@@ -87,7 +87,7 @@ class Scheduler:
         if request.next_scored < request.prompt_length:
             hit_limit = min(hit_limit, request.next_scored - 1)
         # A spare page for each running request keeps a newcomer from being preempted at once.
-        lease = self.cache.admit(request.tokens, request.page_keys, hit_limit, spare=len(self.running))
+        lease = self.cache.admit(request.tokens, request.page_keys, hit_limit, len(self.running), room)
         if not lease:
             return None
         self.running[self.waiting.popleft()] = lease

@@ -6,45 +6,41 @@ import torch
 from tqdm import tqdm
 
 from minidsv4.configs.options import EngineOptions
-from minidsv4.engine.capacity import Load, choose_pages, spare_bytes
+from minidsv4.engine.capacity import Load, choose_room, probe_pool, spare_bytes
 from minidsv4.engine.graphs import CudaRecorder, sizes_up_to
 from minidsv4.engine.loading import Loaded
 from minidsv4.engine.runner import Runner
 from minidsv4.engine.sampler import Sampler
 from minidsv4.engine.state import DeviceState
 from minidsv4.kernels.sampling import choose
-from minidsv4.mem_cache.pools import PoolLayout
-from minidsv4.mem_cache.translator import KVIndexTranslator, Space
+from minidsv4.ranks import Ranks
 from minidsv4.speculative.budget import RowBudget
 
 CPU_TIMED_SIZES = (1, 2, 4, 6, 16, 64)
 
 
-def build_runner(options: EngineOptions, loaded: Loaded, load: Load, device: torch.device) -> Runner:
+def build_runner(
+    options: EngineOptions, loaded: Loaded, load: Load, device: torch.device, ranks: Ranks
+) -> tuple[Runner, int]:
+    """Also gives the longest context that its pool holds."""
     model, drafter, gpu = loaded.model, loaded.drafter, device.type == "cuda"
-    draft_layers = len(drafter.layers) if drafter else 0
-    # Two steps in flight can run past the length limit, and a rehearsal needs positions for all its rows.
-    positions = max(load.length, load.rows) + 3 * (load.block + 1)
-    translator = KVIndexTranslator(options.block_size, load.requests, positions, device)
-    state = DeviceState(translator, model.history, loaded.config.vocab_size)
+    probe = probe_pool(options, loaded, load, device)
+    state = DeviceState(probe.translator, model.history, loaded.config.vocab_size, ranks)
     sampler = Sampler(model, state)
-
-    layout = PoolLayout(translator, dict.fromkeys(Space, 0), loaded.cache_dtype, options.kv_cache_dtype == "auto")
-    probe = Runner(model, drafter, model.create_pool(layout, draft_layers), state, sampler)
     if gpu:
         torch.cuda.empty_cache()
-        warm_up(probe, load)
-    pages = choose_pages(options, load, probe.pool, spare_bytes(options, device))
-    runner = Runner(model, drafter, model.create_pool(replace(layout, pages=pages), draft_layers), state, sampler)
+        warm_up(Runner(model, drafter, probe, state, sampler), load)
+    room = choose_room(options, load, probe, ranks.least(spare_bytes(options, device)))
+    runner = Runner(model, drafter, loaded.pool(replace(probe.layout, pages=room.pages)), state, sampler)
     if gpu and not options.enforce_eager:
         runner.capture(CudaRecorder(), load.rows, load.requests, options.decoder_replay != "off")
-    return runner
+    return runner, room.tokens
 
 
 def warm_up(runner: Runner, load: Load) -> None:
     """Kernels vary with the power of two above the row count alone, so nothing compiles after this."""
     sizes = sorted({min(1 << n, load.rows) for n in range(load.rows.bit_length() + 1)}, reverse=True)
-    for size in tqdm(sizes, desc="Warming up (the first start compiles the kernels)", delay=1):
+    for size in tqdm(sizes, desc="Warming up (the first start compiles the kernels)", delay=1, disable=runner.quiet):
         runner.rehearse(size)
         x, line, position = (part[: load.requests] for part in runner.whole(size, runner.longest))
         chosen = choose(runner.model.logits(x), runner.sampler.temperature[line], runner.sampler.key[line], position)
@@ -66,4 +62,4 @@ def build_budget(options: EngineOptions, runner: Runner, load: Load) -> RowBudge
         rows = sizes(min(load.rows, load.requests * (load.block + 1)))
         budget.step_seconds = {size: runner.seconds(lambda n: runner.whole(n, n), size) for size in rows}
         budget.draft_seconds = {size: runner.seconds(runner.draft, size) for size in sizes(load.requests)}
-    return budget
+    return runner.state.ranks.announced(budget)

@@ -13,12 +13,14 @@ from minidsv4.engine.transfer import upload
 from minidsv4.kernels.spans import accept, recent_tokens, rows_of
 from minidsv4.mem_cache.pools import BaseSWAKVPool
 from minidsv4.mem_cache.translator import SINK, KVIndexTranslator, Space
+from minidsv4.ranks import Ranks
 
 
 class DeviceState:
     """Each running request has a line in every table. Line 0 is the sink's, and runs random tokens."""
 
-    def __init__(self, translator: KVIndexTranslator, history: int, vocab_size: int) -> None:
+    def __init__(self, translator: KVIndexTranslator, history: int, vocab_size: int, ranks: Ranks) -> None:
+        self.ranks = ranks
         self.translator, self.history, self.device = translator, history, translator.tables.device
         _, lines, pages = translator.tables.shape
         self.tokens = torch.zeros(lines, pages * translator.page_size, dtype=torch.int32, device=self.device)
@@ -53,11 +55,14 @@ class DeviceState:
     ) -> Batch:
         """All rows of the step or its `replay` rows, padded to `size`."""
         request, position, source = rows_of(self.plan, self.length, size, replay)
-        window = self.translator.window_reads(request, position, pool.window)
-        replay_window = self.translator.window_reads(request, position, pool.window, self.replay_start[request])
-        return Batch(
-            *self._rows(request, position, self.history), window, replay_window, source, longest, uses_replay_batch
-        )
+        window = replay_window = request.new_empty(size, 0)
+        if pool.window:
+            window = self.translator.window_reads(request, position, pool.window)
+            replay_window = self.translator.window_reads(request, position, pool.window, self.replay_start[request])
+        rows, groups = self._rows(request, position, self.history), {}
+        if pool.ratios:
+            groups = self.translator.groups(*rows[:2], position - self.length[request], rows[3], pool.ratios, pool.ring)
+        return Batch(*rows, window, replay_window, groups, source, longest, uses_replay_batch)
 
     def draft_batch(self, requests: int, block: int, pool: BaseSWAKVPool) -> Batch:
         """A block of rows for each decode. Every row reads the context's last window and its whole block."""
@@ -66,7 +71,7 @@ class DeviceState:
         request = self.line[span] * (span < self.decodes)
         first = self.length[request]
         window = self.translator.window_reads(request, first + block - 1, pool.window + block)
-        return Batch(*self._rows(request, first + index % block, 1), window, window, index, 0, False)
+        return Batch(*self._rows(request, first + index % block, 1), window, window, {}, index, 0, False)
 
     def _rows(self, request: Tensor, position: Tensor, history: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         full, window = (self.translator.write_slots(space, request, position) for space in Space)

@@ -30,6 +30,7 @@ DEVICE u32 pair_of(float first, float second) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }
+DEVICE float2 floats_of(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
 DEVICE u32 pair_product(u32 a, u32 b) {
   u32 pair;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
@@ -56,9 +57,10 @@ DEVICE void unpack_e2m1(u32 word, u32 factor, u32* pairs) {
     pairs[i] = pair_product(permute(even, odd, 0x8480 + 0x0101 * i) * 0x1040 & 0x81C081C0, factor);
 }
 
-DEVICE float swiglu(float gate, float up, float limit) {
-  gate = fminf(gate, limit);
-  return gate * __fdividef(1, 1 + __expf(-gate)) * fminf(fmaxf(up, -limit), limit);
+struct Gating { float limit, slope, shift; };
+DEVICE float swiglu(float gate, float up, Gating g) {
+  gate = fminf(gate, g.limit);
+  return gate * __fdividef(1, 1 + __expf(-g.slope * gate)) * (fminf(fmaxf(up, -g.limit), g.limit) + g.shift);
 }
 
 // Rows first ... first + held of one expert.

@@ -1,12 +1,17 @@
-"""The only device branches: which twin of an operation runs, and on which stream."""
+"""The only device branches: which twin of an operation runs, on which stream, and from which memory."""
 
+import contextlib
 import functools
 import importlib
+import mmap
+import weakref
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+from minidsv4.errors import StartupError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,7 +38,7 @@ def fused(twin: Callable[Concatenate[Tensor, P], T]) -> Callable[Concatenate[Ten
 
 
 @functools.cache
-def _side_stream() -> torch.cuda.Stream:
+def _side_stream(job: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(priority=-1)
 
 
@@ -45,7 +50,7 @@ def beside(operation: Callable[..., T], x: Tensor, *args: Any) -> Callable[[], T
     if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         result = operation(x, *args)
         return lambda: result
-    stream = _side_stream()
+    stream = _side_stream(operation.__qualname__)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         result = operation(x, *args)
@@ -55,3 +60,16 @@ def beside(operation: Callable[..., T], x: Tensor, *args: Any) -> Callable[[], T
         return result
 
     return wait
+
+
+def pinned(rows: int, width: int) -> Tensor:
+    """Bytes in host memory that kernels can read in place. PyTorch's own pinning would round up to a power of two."""
+    memory, runtime = mmap.mmap(-1, rows * width, mmap.MAP_PRIVATE), torch.cuda.cudart()
+    with contextlib.suppress(OSError):  # large pages make scattered reads faster
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    x = torch.frombuffer(memory, dtype=torch.uint8).view(rows, width)
+    x.view(-1)[:: mmap.PAGESIZE].zero_()  # on all cores; the driver would fault the pages in on one
+    if status := int(runtime.cudaHostRegister(x.data_ptr(), x.nbytes, 0)):
+        raise StartupError(f"cannot pin {x.nbytes / 2**30:.1f} GiB of host memory: CUDA error {status}")
+    weakref.finalize(x, runtime.cudaHostUnregister, x.data_ptr()).atexit = False
+    return x

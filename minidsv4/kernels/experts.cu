@@ -5,7 +5,7 @@
 // applies the block's scale relative to the row's largest. That is exact unless they are more than 2^14 apart.
 // A lane's 16 bytes are one scale's block, so the caller reorders each 128 inputs as the tensor cores then need them.
 //
-// Set by the caller: GATED, and how many PAIRS have the same input row. A row has more than STAGES * 128 channels.
+// Set by the caller: GATED; BIASED; how many PAIRS have the same input row. A row has over STAGES * 128 channels.
 
 constexpr int ROWS = 256, STAGES = 5;
 
@@ -31,7 +31,7 @@ DEVICE void to_e4m3(u32 word, uint2 table, u32& low, u32& high) {
 // One unit, of whose input rows the first 64 * PARTS are computed.
 template <int PARTS>
 DEVICE void compute(Memory& m, const Unit& unit, int item, int chunks, int held, u8* out, int outputs, int first_output,
-                    float limit) {
+                    Gating gating, const u32* bias) {
   // A lane has two adjacent weight rows, and two input rows in every eight.
   const int row = threadIdx.x / 4 * 2, t = threadIdx.x % 4;
   float sums[32 * PARTS] = {};
@@ -68,6 +68,7 @@ DEVICE void compute(Memory& m, const Unit& unit, int item, int chunks, int held,
     m.ring.release(item);
   }
   const float scale[] = {__int_as_float(exponent[0] << 23) / 64, __int_as_float(exponent[1] << 23) / 64};
+  const float2 offset = floats_of(BIASED ? bias[(first_output + row) / 2] : 0);
   // Each two adjacent outputs give one value through SwiGLU, or else a pair.
   constexpr int BYTES = GATED ? 2 : 4;
   out += (first_output + row) / 2 * BYTES;
@@ -75,8 +76,8 @@ DEVICE void compute(Memory& m, const Unit& unit, int item, int chunks, int held,
     const int input = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
     const int2 own = (unit.target_and_factor + 2 * t)[input];
     const float factor = __int_as_float(own.y);
-    const float first = sums[at] * scale[0] * factor, second = sums[at + 2] * scale[1] * factor;
-    const u32 result = GATED ? pair_of(swiglu(first, second, limit), 0) : pair_of(first, second);
+    const float first = sums[at] * scale[0] * factor + offset.x, second = sums[at + 2] * scale[1] * factor + offset.y;
+    const u32 result = GATED ? pair_of(swiglu(first, second, gating), 0) : pair_of(first, second);
     const u8* place = out + (i64)own.x * (outputs / 2 * BYTES);
     // As a branch, each of these would hold up the next.
     if (GATED) asm("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p st.global.u16 [%0], %1; }"
@@ -87,9 +88,9 @@ DEVICE void compute(Memory& m, const Unit& unit, int item, int chunks, int held,
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) experts(
-    const u8* weights, const u8* scales, const u8* exponents, int outputs, int inputs,
+    const u8* weights, const u8* scales, const u8* exponents, const u32* biases, int outputs, int inputs,
     const u8* x, const float* x_scales, int rows,
-    u8* out, float limit, const int* count, int experts, const int* pairs, const float* factors) {
+    u8* out, float limit, float slope, float shift, const int* count, int experts, const int* pairs) {
   extern __shared__ __align__(1024) u8 memory[];
   Memory& m = *(Memory*)memory;
   Tile* tiles = (Tile*)(memory + sizeof(Memory));
@@ -115,10 +116,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) experts(
     asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
     return for_each_unit([&](Tile tile, int first_output, const Unit& unit, int item) {
       const int parts = __shfl_sync(~0u, (tile.held + 63) / 64, 0);
-      if (parts == 1) compute<1>(m, unit, item, chunks, tile.held, out, outputs, first_output, limit);
-      else if (parts == 2) compute<2>(m, unit, item, chunks, tile.held, out, outputs, first_output, limit);
-      else if (parts == 3) compute<3>(m, unit, item, chunks, tile.held, out, outputs, first_output, limit);
-      else compute<4>(m, unit, item, chunks, tile.held, out, outputs, first_output, limit);
+      const Gating gating = {limit, slope, shift};
+      const u32* bias = biases + tile.expert * outputs / 2;
+      if (parts == 1) compute<1>(m, unit, item, chunks, tile.held, out, outputs, first_output, gating, bias);
+      else if (parts == 2) compute<2>(m, unit, item, chunks, tile.held, out, outputs, first_output, gating, bias);
+      else if (parts == 3) compute<3>(m, unit, item, chunks, tile.held, out, outputs, first_output, gating, bias);
+      else compute<4>(m, unit, item, chunks, tile.held, out, outputs, first_output, gating, bias);
     });
   }
 
@@ -131,12 +134,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) experts(
     u32 sources[ROWS / 16];
     UNROLL for (int i = 0; i < ROWS / 16; i++) sources[i] = targets[min(16 * i + thread / 8, tile.held - 1)];
     int2 results[2];  // needed only at the unit's end, so nothing waits for them now
-    float row_scales[2];
     UNROLL for (int i = 0; i < 2; i++) results[i].x = targets[min(thread + 128 * i, tile.held - 1)];
-    UNROLL for (int i = 0; i < 2; i++) {
-      row_scales[i] = x_scales[results[i].x / PAIRS];
-      results[i].y = __float_as_int(factors ? factors[results[i].x] : 1);
-    }
+    UNROLL for (int i = 0; i < 2; i++) results[i].y = __float_as_int(x_scales[results[i].x / PAIRS]);
     UNROLL for (int i = 0; i < ROWS / 16; i++) sources[i] = sources[i] / PAIRS * inputs + thread % 8 * 16;
     auto fetch = [&](int chunk) {
       const int stage = (u32)(item + chunk) % STAGES;
@@ -151,9 +150,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) experts(
     };
     if (thread < 8) copy16(unit.exponent + 16 * thread, exponents + first_row + 16 * thread);
     for (int chunk = 0; chunk < 4; chunk++) fetch(chunk);
-    UNROLL for (int i = 0; i < 2; i++)
-      unit.target_and_factor[thread + 128 * i] =
-          {results[i].x, __float_as_int(__int_as_float(results[i].y) * row_scales[i])};
+    UNROLL for (int i = 0; i < 2; i++) unit.target_and_factor[thread + 128 * i] = results[i];
     __threadfence_block();
     for (int chunk = 4; chunk < chunks; chunk++) fetch(chunk);
   });

@@ -4,65 +4,74 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minidsv4.kernels.experts import Expert, Routes
+from minidsv4.kernels.experts import Expert, Router, Routes
 from minidsv4.kernels.launch_triton import begin, launch
-from minidsv4.kernels.linear_triton import in_parts, linear, sum_of_parts
+from minidsv4.kernels.linear import Gating
+from minidsv4.kernels.linear_triton import in_parts, sum_of_parts
 from minidsv4.kernels.matmul_triton import matmul
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["parts", "first", "end"])
 def _choose(
-    logits, parts, bias, factor, chosen, weights,
-    EXPERTS: tl.constexpr, SPAN: tl.constexpr, PER_ROW: tl.constexpr, NORMALIZED: tl.constexpr,
+    logits, parts, bias, factor, given, first, end, chosen, weights,
+    EXPERTS: tl.constexpr, SPAN: tl.constexpr, PER_ROW: tl.constexpr, SOFTMAX: tl.constexpr, NORMALIZED: tl.constexpr,
 ):  # fmt: skip
-    expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    merit = tl.load(bias + expert, expert < EXPERTS, 0)
+    expert, rank = tl.arange(0, triton.next_power_of_2(EXPERTS)), tl.arange(0, triton.next_power_of_2(PER_ROW))
+    merit = tl.load(bias + expert, expert < EXPERTS, -float("inf"))
     row = begin()
     x = sum_of_parts(logits, row, parts, expert, SPAN)
-    e = tl.exp(-tl.abs(x))
-    # softplus, by a series where 1 + e would lose digits
-    score = tl.sqrt(tl.maximum(x, 0) + tl.where(e < 0.02, e * (1 - e * (0.5 - e * (1 / 3 - e * 0.25))), tl.log(1 + e)))
-    merit += score
-    # A row of NaN must still name distinct experts.
-    merit = tl.where(expert < EXPERTS, tl.where(merit > -1e30, merit, -1e30), -float("inf"))
-    rank = tl.full(expert.shape, PER_ROW, tl.int32)
-    for i in tl.range(PER_ROW, loop_unroll_factor=1):
-        wins = expert == tl.min(tl.where(merit == tl.max(merit), expert, EXPERTS))
-        rank, merit = tl.where(wins, i, rank), tl.where(wins, -float("inf"), merit)
+    if SOFTMAX:
+        merit += x
+        score = tl.exp(merit - tl.max(merit))
+    else:
+        e = tl.exp(-tl.abs(x))
+        # softplus, by a series where 1 + e would lose digits
+        score = tl.where(e < 0.02, e * (1 - e * (0.5 - e * (1 / 3 - e * 0.25))), tl.log(1 + e))
+        score = tl.sqrt(tl.maximum(x, 0) + score)
+        merit += score
+    if given is None:
+        # A row of NaN must still name distinct experts.
+        merit = tl.where(expert < EXPERTS, tl.where(merit > -1e30, merit, -1e30), -float("inf"))
+        picks = tl.zeros(rank.shape, tl.int32)
+        for i in tl.range(PER_ROW, loop_unroll_factor=1):
+            winner = tl.min(tl.where(merit == tl.max(merit), expert, EXPERTS))
+            picks, merit = tl.where(rank == i, winner, picks), tl.where(expert == winner, -float("inf"), merit)
+    else:
+        picks = tl.load(given + row * PER_ROW + rank, rank < PER_ROW, 0).to(tl.int32)
+    score = tl.where(rank < PER_ROW, tl.gather(score, picks, 0), 0)
     if NORMALIZED:
-        score /= tl.sum(tl.where(rank < PER_ROW, score, 0)) + 1e-20
-    tl.store(chosen + row * PER_ROW + rank, expert, rank < PER_ROW)
-    tl.store(weights + row * PER_ROW + rank, score * factor, rank < PER_ROW)
+        score /= tl.sum(score) + 1e-20
+    tl.store(chosen + row * PER_ROW + rank, picks - first, rank < PER_ROW)
+    tl.store(
+        weights + row * PER_ROW + rank, tl.where((first <= picks) & (picks < end), score * factor, 0), rank < PER_ROW
+    )
 
 
-@triton.jit(do_not_specialize=["rows", "total"])
-def _gather(chosen, rows, total, count, pairs, SPAN: tl.constexpr):
+@triton.jit(do_not_specialize=["most", "total"])
+def _gather(chosen, most, total, count, pairs, SPAN: tl.constexpr):
     expert, found = begin(), 0
     for start in range(0, total, SPAN):
         pair = start + tl.arange(0, SPAN)
         mine = tl.load(chosen + pair, pair < total, -1) == expert
-        tl.store(pairs + expert * rows + found + tl.cumsum(mine.to(tl.int32)) - 1, pair, mine)
+        tl.store(pairs + expert * most + found + tl.cumsum(mine.to(tl.int32)) - 1, pair, mine)
         found += tl.sum(mine.to(tl.int32))
     tl.store(count + expert, found)
 
 
-def route(x: Tensor, gate: Tensor, bias: Tensor, per_row: int, normalized: bool, factor: float) -> Routes:
-    logits, rows, experts = in_parts(x, gate), len(x), len(gate)
-    chosen = logits.new_empty(rows, per_row, dtype=torch.int32)
-    routes = Routes(logits.new_empty(rows, per_row), chosen.new_empty(experts), chosen.new_empty(experts, rows))
-    arguments = logits, logits.shape[1], bias, factor, chosen, routes.weight, experts, logits.shape[2]
+def route(x: Tensor, router: Router, given: Tensor | None = None) -> Routes:
+    logits, rows, experts, own = in_parts(x, router.gate), len(x), len(router.gate), router.own
+    chosen, weight = (logits.new_empty(rows, router.per_row, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    count, pairs = chosen.new_empty(len(own)), chosen.new_empty(len(own), rows if given is None else chosen.numel())
     launch(
-        _choose, (rows,), *arguments, per_row, normalized, num_warps=1 if logits.shape[1] == 1 or experts <= 64 else 4
-    )
+        _choose, (rows,), logits, logits.shape[1], router.bias, router.factor, given, own.start, own.stop, chosen,
+        weight, experts, logits.shape[2], router.per_row, router.softmax, router.normalized,
+        num_warps=1 if logits.shape[1] == 1 or experts <= 64 else 4,
+    )  # fmt: skip
     span, warps = (4096, 16) if rows > 64 else (128, 1)
-    launch(_gather, (experts,), chosen, rows, rows * per_row, routes.count, routes.pairs, span, num_warps=warps)
-    return routes
+    launch(_gather, (len(own),), chosen, pairs.shape[1], chosen.numel(), count, pairs, span, num_warps=warps)
+    return Routes(weight, count, pairs, router.per_row / experts)
 
 
-def experts(x: Tensor, routes: Routes, routed: Expert, shared: Expert, limit: float) -> tuple[Tensor, Tensor]:
-    # The shared expert goes first: its weights arrive while the routes are made. And it settles them for the routed
-    # products, which read them before they wait for the kernel before.
-    common = linear(linear(x, shared.gate_up, limit), shared.down)
-    hidden = matmul(x[:, None], routed.gate_up, limit, routes)
-    y = matmul(hidden[:, None], routed.down, None, routes, routes.weight)
-    return y.unflatten(0, routes.weight.shape), common[:, None]
+def experts(x: Tensor, routes: Routes, stack: Expert, gating: Gating, settled: bool) -> Tensor:
+    hidden = matmul(x[:, None], stack.gate_up, gating, routes, stack.gate_up_bias, settled)
+    return matmul(hidden[:, None], stack.down, None, routes, stack.down_bias).unflatten(0, routes.weight.shape)

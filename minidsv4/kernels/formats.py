@@ -1,7 +1,7 @@
 """FP8 and FP4 block formats, of weights and of cache entries alike."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -17,12 +17,20 @@ class Format:
     scales: Literal["e8m0", "e4m3", "row", "none"]  # row: one float32 for the whole row
     block: int = 0  # channels that share a scale
     floor: float = 0.0  # a block's largest magnitude counts as at least this
+    tail: int = 0  # the last channels are not rounded: their bytes follow the others'
+    tail_bytes: int = 2  # of one of them: bfloat16, or float32
+    hadamard: bool = False  # `write` multiplies by the Hadamard matrix before it rounds
+
+    @property
+    def tail_type(self) -> torch.dtype:
+        return torch.bfloat16 if self.tail_bytes == 2 else torch.float32
 
 
 PLAIN = Format("plain", "none")
 WINDOW = Format("e4m3", "e8m0", 32, 1e-4)
 COMPRESSED = Format("e2m1", "e4m3", 16, 6 * 2.0**-9)
 INDEX = Format("e2m1", "e8m0", 32, 6 * 2.0**-126)
+TAILED = Format("e4m3", "e8m0", 64, 1e-4, tail=64)  # V4's entries, as served
 FP4_WEIGHT = Format("e2m1", "e8m0", 32)
 FP8_ROWS = Format("e4m3", "row")
 
@@ -39,9 +47,9 @@ class Packed:
     def empty(shape: tuple[int, ...], format: Format, dtype: torch.dtype, device: torch.device) -> "Packed":
         """`dtype` is that of plain values."""
         *rows, width = shape
-        stored = width // 2 if format.values == "e2m1" else width
+        stored = width // 2 if format.values == "e2m1" else width + format.tail * (format.tail_bytes - 1)
         data = torch.empty(*rows, stored, dtype=dtype if format == PLAIN else torch.uint8, device=device)
-        scales = width // format.block if format.block else 0
+        scales = (width - format.tail) // format.block if format.block else 0
         return Packed(data, torch.empty(*rows, scales, dtype=torch.uint8, device=device), format)
 
     def __getitem__(self, rows: Any) -> "Packed":
@@ -49,7 +57,8 @@ class Packed:
 
     @property
     def width(self) -> int:
-        return self.data.shape[-1] * (2 if self.format.values == "e2m1" else 1)
+        stored, format = self.data.shape[-1], self.format
+        return 2 * stored if format.values == "e2m1" else stored - format.tail * (format.tail_bytes - 1)
 
     @property
     def nbytes(self) -> int:
@@ -64,6 +73,12 @@ class Packed:
         """The values, in float32."""
         if self.format == PLAIN:
             return self.data.float()
+        if self.format.tail:
+            body = self.width - self.format.tail
+            tail = self.data[..., body:].contiguous().view(self.format.tail_type)
+            return torch.cat(
+                [Packed(self.data[..., :body], self.scale, replace(self.format, tail=0)).unpack(), tail], -1
+            )
         values = _decode(self.data, self.format.values)
         scale = self.scale if self.format.scales == "row" else _decode(self.scale, self.format.scales)
         return (values.unflatten(-1, (scale.shape[-1], -1)) * scale.unsqueeze(-1)).flatten(-2)
@@ -91,6 +106,10 @@ def exponent_above(x: Tensor) -> Tensor:
 
 def pack(x: Tensor, format: Format) -> Packed:
     """Round to a block format: to nearest, ties to even, clamped to the type's range."""
+    if format.tail:
+        body = pack(x[..., : -format.tail], replace(format, tail=0))
+        tail = x[..., -format.tail :].to(format.tail_type).contiguous().view(torch.uint8)
+        return Packed(torch.cat([body.data, tail], -1), body.scale, format)
     blocks = x.float().unflatten(-1, (-1, format.block))
     largest = 448.0 if format.values == "e4m3" else 6.0
     # Through float64, because a GPU would divide by multiplying with the rounded reciprocal.

@@ -42,7 +42,7 @@ def _score(
         for start in range(tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
             place = start + tl.arange(0, KEYS)
             entry = _entries(place, place < end, first, blocks, BLOCKS, SIZE)
-            slot = slots_of(entry, place < end, table, columns, owner, PAGE)
+            slot = slots_of(entry, place < end, table, columns, owner, PAGE, PAGE)
             keys = load_vectors(key_data, key_scale, slot, slot >= 0, WIDTH, 0, WIDTH, FORMAT).to(DTYPE)
             terms = tl.maximum(dot(keys, u.T), 0) * w[None, :]
             scores = tl.sum(terms.reshape(KEYS, ROWS, HEADS), 2)
@@ -54,7 +54,7 @@ def score(
     weights: Tensor, queries: Packed, keys: Packed, pages: PageMap, count: Tensor, among: Candidates | None,
     out: Tensor, runs: bool,
 ) -> None:  # fmt: skip
-    (rows, heads), tile = weights.shape, 4 if runs and not among else 1
+    (rows, heads), tile = weights.shape, min(4, cdiv(128, weights.shape[1])) if runs and not among else 1
     # Rounded keys and queries are exact in bfloat16, which the interpreter cannot multiply.
     narrow = weights.is_cuda and keys.data.dtype != torch.float32
     grid = cdiv(rows, tile), max(1, min(cdiv(out.shape[1], 64), 4 * PROGRAMS // cdiv(rows, tile)))

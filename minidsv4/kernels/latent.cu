@@ -1,4 +1,5 @@
-// Attention of one row's 64 heads over FP8 window entries and FP4 compressed entries of 512 channels.
+// Attention of one row's 64 heads over entries of 512 channels: FP8 window entries and FP4 compressed ones, or if the
+// caller sets TAIL, both kinds in FP8 blocks of 64 with a last block in bfloat16.
 //
 // The third warpgroup gathers and unpacks tiles of 64 entries. The first scores them and keeps the running softmax.
 // The first two each sum up half of the channels. Block y takes every gridDim.y-th tile; block 0 also takes the sink.
@@ -20,23 +21,27 @@ struct Memory {
 // What a lane holds of a tile: of two entries, every fourth piece of 16 bytes among 256 bytes.
 // That is the whole of an FP4 entry, and half of an FP8 one.
 struct Share {
-  uint4 bytes[2][4];
+  uint4 bytes[2][4], more[2];  // a piece of the tail has 32 bytes
   u32 scale[2][4];
 };
 
 DEVICE Share fetch(bool fp4, int half, const u8* data, const u8* scales, const int (&slot)[2], int quarter) {
   Share share = {};
   UNROLL for (int k = 0; k < 2; k++)
-    if (const i64 piece = (i64)slot[k] * (fp4 ? 16 : 32) + 16 * half + quarter; slot[k] >= 0)
+    if (const i64 piece = (i64)slot[k] * (TAIL ? 36 : fp4 ? 16 : 32) + 16 * half + quarter; slot[k] >= 0)
       UNROLL for (int i = 0; i < 4; i++) {
-        share.bytes[k][i] = __ldcg((const uint4*)data + piece + 4 * i);
-        share.scale[k][i] = fp4 ? ((const u16*)scales + piece)[4 * i] : (scales + (piece >> 1))[2 * i];
+        const bool tail = TAIL && half && i == 3;
+        const uint4* bytes = (const uint4*)data + piece + 4 * i + tail * quarter;
+        share.bytes[k][i] = __ldcg(bytes);
+        if (tail) share.more[k] = __ldcg(bytes + 1);
+        else if (TAIL) share.scale[k][i] = scales[7ll * slot[k] + 4 * half + i];
+        else share.scale[k][i] = fp4 ? ((const u16*)scales + piece)[4 * i] : (scales + (piece >> 1))[2 * i];
       }
   return share;
 }
 
 template <bool FP4>
-DEVICE void unpack(const Share& share, u8* tile, int key, int quarter) {
+DEVICE void unpack(const Share& share, u8* tile, int key, int quarter, int half) {
   constexpr int GROWTH = FP4 ? 4 : 2;
   tile += quarter * GROWTH / 8 * PANEL;
   UNROLL for (int k = 0; k < 2; k++)
@@ -47,6 +52,9 @@ DEVICE void unpack(const Share& share, u8* tile, int key, int quarter) {
         unpack_e4m3(permute(share.scale[k][i], 0, 0x1100), pair_of_exponent(127 + 120), factors);
         UNROLL for (int w = 0; w < 4; w++)
           unpack_e2m1(words[w], pair_product(factors[w / 2], pair_of_exponent(127 + 118)), pairs + 4 * w);
+      } else if (TAIL && half && i == 3) {
+        const u32 more[] = {share.more[k].x, share.more[k].y, share.more[k].z, share.more[k].w};
+        UNROLL for (int w = 0; w < 8; w++) pairs[w] = pair_product((w < 4 ? words : more)[w % 4], pair_of_exponent(119));
       } else {
         UNROLL for (int w = 0; w < 4; w++)
           unpack_e4m3(words[w], pair_of_exponent(share.scale[k][i] + 112), pairs + 2 * w);
@@ -69,17 +77,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
     const u8* queries, int heads, const i64* position, const float* frequencies, int pairs,
     const float* sinks, u8* out, float* log_mass,
     const u8* window_data, const u8* window_scales, const int* window_slots, int window,
-    const u8* data, const u8* scales, const int* slots, int selected) {
+    const u8* data, const u8* scales, const int* slots, int pitch, const i64* count) {
   extern __shared__ __align__(1024) u8 memory[];
   Memory& m = *(Memory*)memory;
   const int thread = threadIdx.x, group = __shfl_sync(~0u, thread / 128, 0), warp = thread / 32 % 4, lane = thread % 32;
   const i64 first_head = blockIdx.x * 64ll, row = blockIdx.x / (heads / 64);
   const int part = blockIdx.y, parts = gridDim.y, window_tiles = (window + 63) / 64;
-  const int turns = (window_tiles + (selected + 63) / 64 - part + parts - 1) / parts;
   const float sink = part ? NOTHING : sinks[first_head % heads + warp * 16 + lane / 4 + lane % 2 * 8] * LOG2E;
   const float frequency = lane >= 32 - pairs ? frequencies[lane - (32 - pairs)] : 0;
   let_next_kernel_start();
   wait_for_previous_kernel();
+  const int selected = count ? min(pitch, (int)__ldcg(count + row)) : pitch;
+  const int turns = max(1, (window_tiles + (selected + 63) / 64 - part + parts - 1) / parts);
 
   if (group == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
@@ -87,26 +96,26 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
     auto slot_of = [&](int tile, int k) {
       const int recent = tile * 64 + key + 8 * k, chosen = recent - window_tiles * 64;
       if (chosen < 0) return recent < window ? __ldcg(window_slots + row * window + recent) : -1;
-      return chosen < selected ? __ldcg(slots + row * selected + chosen) : -1;
+      return chosen < selected ? __ldcg(slots + row * pitch + chosen) : -1;
     };
     auto fetch_from = [&](int tile, int half, const int (&slot)[2]) {
-      const bool fp4 = tile >= window_tiles;
-      return fetch(fp4, half, fp4 ? data : window_data, fp4 ? scales : window_scales, slot, lane / 8);
+      const bool late = tile >= window_tiles;
+      return fetch(late && !TAIL, half, late ? data : window_data, late ? scales : window_scales, slot, lane / 8);
     };
     // Each share is fetched while the one before it is unpacked, and each tile's slots a turn earlier still.
     int slot[] = {slot_of(part, 0), slot_of(part, 1)}, next[] = {slot_of(part + parts, 0), slot_of(part + parts, 1)};
     Share coming = fetch_from(part, 0, slot);
     for (int turn = 0, half = 0; turn < turns;) {
       const int tile = part + turn * parts, b = turn % 2;
-      const bool last = half || tile >= window_tiles;
+      const bool fp4 = !TAIL && tile >= window_tiles, last = half || fp4;
       const Share share = coming;
       const u32 present = __ballot_sync(~0u, (lane < 8 ? slot[0] : slot[1]) >= 0);
       if (last) UNROLL for (int k = 0; k < 2; k++) slot[k] = next[k], next[k] = slot_of(tile + 2 * parts, k);
       coming = fetch_from(tile + last * parts, !last, slot);
       if (turn >= 2 && !half) meet(EMPTIED + b, 384);
       m.present[b][warp] = present;
-      if (tile >= window_tiles) unpack<true>(share, m.entries[b], key, lane / 8);
-      else unpack<false>(share, m.entries[b] + half * 4 * PANEL, key, lane / 8);
+      if (fp4) unpack<true>(share, m.entries[b], key, lane / 8, 0);
+      else unpack<false>(share, m.entries[b] + half * 4 * PANEL, key, lane / 8, half);
       if (last) arrive(FILLED + b, 256);
       turn += last, half = !last;
     }
@@ -130,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
     meet(WEIGHED, 256);
     for (int i = thread / 32; i < 64; i += 8) {
       u32& pair = *(u32*)(m.queries + 7 * PANEL + tile_offset(i, lane / 4) + lane % 4 * 4);
-      const float even = __uint_as_float(pair << 16), odd = __uint_as_float(pair & 0xFFFF0000);
+      const auto [even, odd] = floats_of(pair);
       pair = pair_of(even * own.x - odd * own.y, even * own.y + odd * own.x);
     }
     meet(WEIGHED, 256);

@@ -1,34 +1,44 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from minidsv4.kernels.formats import E4M3, FP8_ROWS, Packed
+from minidsv4.kernels import matmul_cuda
+from minidsv4.kernels.formats import E4M3, FP8_ROWS, PLAIN, Packed
 from minidsv4.kernels.launch_triton import PROGRAMS, begin, cdiv, dot, launch
-from minidsv4.kernels.matmul_triton import gated, matmul, round_rows
+from minidsv4.kernels.linear import Gating
+from minidsv4.kernels.matmul_triton import FEW_ROWS, gated, matmul, round_rows
 
 
 @triton.jit
-def _swiglu(x, limit, out, WIDTH: tl.constexpr):
+def _swiglu(x, limit, slope, shift, out, WIDTH: tl.constexpr):
     row, start = begin(), tl.program_id(1) * 512
     pair, channel = 2 * start + tl.arange(0, 1024)[None, :], start + tl.arange(0, 512)[None, :]
-    y = gated(tl.load(x + row * 2 * WIDTH + pair, pair < 2 * WIDTH, 0).to(tl.float32), limit)
+    y = gated(tl.load(x + row * 2 * WIDTH + pair, pair < 2 * WIDTH, 0).to(tl.float32), limit, slope, shift)
     tl.store(out + row * WIDTH + channel, y, channel < WIDTH)
 
 
-def swiglu(x: Tensor, limit: float) -> Tensor:
+def swiglu(x: Tensor, gating: Gating) -> Tensor:
     out = x.new_empty(len(x), x.shape[1] // 2)
-    launch(_swiglu, (len(x), cdiv(out.shape[1], 512)), x, limit, out, out.shape[1])
+    launch(_swiglu, (len(x), cdiv(out.shape[1], 512)), x, *gating, out, out.shape[1])
     return out
 
 
-def linear(x: Tensor, weight: Packed, swiglu_limit: float | None = None) -> Tensor:
+def linear(x: Tensor, weight: Packed, gating: Gating | None = None) -> Tensor:
     if len(x) > 128 and x.dim() == 2 and weight.format == FP8_ROWS and len(weight.data) % 16 == 0:
         data, scale = round_rows(x)
         y = torch._scaled_mm(data, weight.data.view(E4M3).T, scale, weight.scale.T, None, None, x.dtype, True)
-        return y if swiglu_limit is None else swiglu(y, swiglu_limit)
-    return matmul(x if x.dim() == 3 else x[:, None], weight, swiglu_limit)
+        return swiglu(y, gating) if gating else y
+    return matmul(x if x.dim() == 3 else x[:, None], weight, gating)
+
+
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Unlike cuBLAS, the CUDA kernel fetches its weights while the kernels before it run."""
+    if len(x) <= FEW_ROWS and matmul_cuda.runs(x[:, None], plain := Packed(weight, weight, PLAIN)):
+        return matmul(x[:, None], plain, bias=bias)
+    return F.linear(x, weight, bias)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -79,7 +89,7 @@ def _sum(partial, parts, out, OUTPUTS: tl.constexpr, SPAN: tl.constexpr):
 
 def in_parts(x: Tensor, weight: Tensor) -> Tensor:
     """Float32 terms [rows, parts, outputs or more] whose sum is the product."""
-    if len(x) <= 64 and len(weight) <= 1024:  # cuBLAS would wait for a multiprocessor of its own
+    if len(x) <= 64 and len(weight) <= 4096:  # cuBLAS would wait for a multiprocessor of its own
         return partial_products(x, weight)
     return (x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32))[:, None]
 

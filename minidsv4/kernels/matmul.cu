@@ -1,17 +1,18 @@
-// A few bfloat16 rows through FP8 weights with a scale per row, or through FP4 experts, at the speed of memory.
+// A few bfloat16 rows through bfloat16 weights, FP8 weights with a scale per row, or FP4 experts, at memory speed.
 //
 // A unit of work is OUTPUTS weight rows and a tile of up to ROWS input rows; blocks take units in turn. One warp
 // streams the weights through a ring of buffers, three stream the inputs, and eight unpack and multiply in registers.
 // The order of channels in a sum is free, so a lane takes 16 adjacent bytes of a row and the inputs that go with them.
 //
 // A block has its multiprocessor's shared memory to itself, and fills it while the kernels before it still run. It lets
-// the next kernel start only after they have ended. So another product must come between routes and their experts.
+// the next kernel start only after they have ended. So routes are `settled` once another product has run.
 //
-// Set by the caller: FP4; ROWS; STAGES; BOXES of 128 bytes a weight row, in a stage; the WIDTH of multiplying warps
-// side by side, while the rest share out the channels; SLABS of 16 weight rows, for each warp.
+// Set by the caller: the SPREAD, in bytes of input for each byte of a weight row; whether that row ends with a HALF_BOX;
+// ROWS; STAGES; BOXES of 128 bytes a weight row, in a stage; the WIDTH of multiplying warps side by side, while the rest
+// share out the channels; SLABS of 16 weight rows, for each warp.
 
 constexpr int WARPS = 8, DEPTH = WARPS / WIDTH, THREADS = 32 * WARPS, OUTPUTS = 16 * SLABS * WIDTH;
-constexpr int SPREAD = FP4 ? 4 : 2;  // bytes of input for each byte of a weight row
+constexpr bool FP8 = SPREAD == 2, FP4 = SPREAD == 4;
 constexpr int INPUT_PITCH = BOXES * 128 * SPREAD + 16;
 
 struct Memory {
@@ -42,14 +43,15 @@ DEVICE void copy_bytes(void* to, const void* from, int bytes, u32 barrier) {
 }
 
 extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
-    const __grid_constant__ TensorMap weights, const u8* scales, int outputs, int row_boxes, int group_outputs,
-    const u8* x, int x_pitch, int rows, u16* out, float limit,
-    const int* count, int experts, const int* pairs, int pairs_per_x, const float* factors) {
+    const __grid_constant__ TensorMap weights, const u8* scales, const u32* bias, int outputs, int row_boxes,
+    int group_outputs, const u8* x, int x_pitch, int rows, u16* out, float limit, float slope, float shift,
+    const int* count, int experts, const int* pairs, int pairs_per_x, int settled) {
   extern __shared__ __align__(1024) u8 memory[];
   Memory& m = *(Memory*)memory;
   const int thread = threadIdx.x, warp = __shfl_sync(~0u, thread / 32, 0), lane = thread % 32;
   const int input_bytes = min(rows, ROWS) * INPUT_PITCH;
   const int columns = outputs / OUTPUTS, chunks = (row_boxes + BOXES - 1) / BOXES;
+  const int row_steps = 2 * row_boxes - HALF_BOX;  // of 64 bytes
   u8* inputs = memory + sizeof(Memory);
   Tile* tiles = (Tile*)(inputs + STAGES * input_bytes);
 
@@ -57,6 +59,7 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
     m.ring.set_up(FP4 ? 36 : 4, WARPS);
     asm volatile("prefetch.tensormap [%0];" ::"l"(&weights));
   }
+  if (!settled) wait_for_previous_kernel();
   if (FP4 && warp == 0) list_tiles<ROWS>(count, experts, tiles, m.tiles);
   __syncthreads();
   const int units = columns * (FP4 ? m.tiles : (rows + ROWS - 1) / ROWS);
@@ -75,7 +78,7 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
   if (warp == WARPS) {
     for_each_unit([&](Tile tile, int first_output) {
       const int first_row = tile.expert * outputs + first_output;
-      const u8* own_scales = scales + ((i64)first_row + lane) * row_boxes * 8;
+      const u8* own_scales = scales + ((i64)first_row + lane) * row_steps * 4;
       ROLLED for (int box = 0; box < row_boxes; box += BOXES, item++) {
         const int stage = (u32)item % STAGES, boxes = min(BOXES, row_boxes - box);
         m.ring.wait_for_room(item);
@@ -84,10 +87,12 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
         if (lane < boxes)
           copy_box(m.weights[stage][lane], weights, (box + lane) * 128, first_row, m.ring.filling(item));
         if (!FP4) continue;
+        constexpr int COPIED = HALF_BOX ? 1 : 2;  // steps whose scales are aligned together
         UNROLL for (int row = 0; row < OUTPUTS; row += 32)
-          UNROLL for (int i = 0; i < BOXES; i++)
-            if (i < boxes)
-              copy_few<8>(m.scales[stage][i][row + lane], own_scales + (row * row_boxes + box) * 8 + i * 8);
+          UNROLL for (int i = 0; i < 2 * BOXES; i += COPIED)
+            if (2 * box + i < row_steps)
+              copy_few<4 * COPIED>(m.scales[stage][i / 2][row + lane] + i % 2 * 4,
+                                   own_scales + (row * row_steps + 2 * box) * 4 + i * 4);
         m.ring.arrive_after_copies(item);
       }
     });
@@ -100,10 +105,10 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
     const int row = 3 * lane + warp - WARPS - 1;
     for_each_unit([&](Tile tile, int first_output) {
       const u8* source = x + (i64)(target_of(tile, row) / pairs_per_x) * x_pitch;
-      source += first_output / group_outputs * row_boxes * 128 * SPREAD;
+      source += first_output / group_outputs * row_steps * 64 * SPREAD;
       if (item == 0) wait_for_previous_kernel();
       ROLLED for (int box = 0; box < row_boxes; box += BOXES, item++) {
-        const int bytes = min(BOXES, row_boxes - box) * 128 * SPREAD;
+        const int bytes = min(2 * BOXES, row_steps - 2 * box) * 64 * SPREAD;
         m.ring.wait_for_room(item);
         if (lane == 0) m.ring.arrive_with_bytes(item, (tile.held + 2 - row) / 3 * bytes);
         __syncwarp();
@@ -120,13 +125,14 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
   const int column = thread % (OUTPUTS / 2) * 2;
   for_each_unit([&](Tile tile, int first_output) {
     const int output = first_output + column, target = target_of(tile, lane);
-    const float2 scale = FP4 ? make_float2(1, 1) : *(const float2*)(scales + 4 * output);
-    float sums[SLABS][ROWS / 8][4] = {}, factor = 1;
+    constexpr float GAIN = FP4 ? 0x1p64f : FP8 ? 0x1p30f : 1;
+    const float2 scale = FP8 ? *(const float2*)(scales + 4 * output) : make_float2(1, 1);
+    const u32 biases = bias ? bias[(tile.expert * outputs + output) / 2] : 0;
+    float sums[SLABS][ROWS / 8][4] = {};
     ROLLED for (int chunk = 0; chunk < chunks; chunk++, item++) {
-      if (FP4 && factors && chunk == chunks - 1) factor = factors[target];
       m.ring.wait_for(item);
       const int stage = (u32)item % STAGES;
-      ROLLED for (int step = warp / WIDTH; step < 2 * min(BOXES, row_boxes - chunk * BOXES); step += DEPTH) {
+      ROLLED for (int step = warp / WIDTH; step < min(2 * BOXES, row_steps - chunk * 2 * BOXES); step += DEPTH) {
         const int box = step / 2, piece = step % 2 * 4 + t;
         u32 a[2 * SLABS][4 * SPREAD];
         UNROLL for (int half = 0; half < 2 * SLABS; half++) {
@@ -137,7 +143,8 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
           if (FP4) {
             const u32 gain = pair_of_exponent(m.scales[stage][box][own_row + 8 * half][piece] + 62);
             UNROLL for (int i = 0; i < 4; i++) unpack_e2m1(words[i], gain, a[half] + SPREAD * i);
-          } else UNROLL for (int i = 0; i < 8; i++) a[half][i] = pair_of_e4m3(words[i / 2], i % 2);
+          } else UNROLL for (int i = 0; i < 4 * SPREAD; i++)
+            a[half][i] = FP8 ? pair_of_e4m3(words[i / SPREAD], i % 2) : words[i % 4];
         }
         UNROLL for (int eight = 0; eight < ROWS / 8; eight++) {
           if (FP4 && eight && 8 * eight >= tile.held) break;
@@ -145,7 +152,7 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
           UNROLL for (int i = 0; i < SPREAD; i++) {
             const uint4 loaded = ((const uint4*)input)[(step * 4 + t) * SPREAD + i];
             u32 b[] = {loaded.x, loaded.y, loaded.z, loaded.w};
-            if (!FP4) UNROLL for (int j = 0; j < 4; j++) b[j] = pair_product(b[j], pair_of_exponent(127 + 90));
+            if (FP8) UNROLL for (int j = 0; j < 4; j++) b[j] = pair_product(b[j], pair_of_exponent(127 + 90));
             UNROLL for (int slab = 0; slab < SLABS; slab++) {
               const u32 *top = a[2 * slab] + 4 * i, *bottom = a[2 * slab + 1] + 4 * i;
               multiply(sums[slab][eight], top[0], bottom[0], top[1], bottom[1], b[0], b[1]);
@@ -166,13 +173,12 @@ extern "C" __global__ void __maxnreg__(ROWS > 8 ? 120 : 96) matmul(
     ROLLED for (int first = 0; first < tile.held; first += 2 * THREADS / OUTPUTS) {
       const int row = first + thread / (OUTPUTS / 2);
       const i64 place = (i64)__shfl_sync(~0u, target, row) * outputs + output;
-      const float row_factor = __shfl_sync(~0u, factor, row) * (FP4 ? 0x1p64f : 0x1p30f);
       if (row >= tile.held) continue;
       float2 y = {0, 0};
       UNROLL for (int depth = 0; depth < DEPTH; depth++)
         y.x += m.partial[depth][row][column], y.y += m.partial[depth][row][column + 1];
-      y.x *= scale.x * row_factor, y.y *= scale.y * row_factor;
-      if (limit > 0) out[place >> 1] = pair_of(swiglu(y.x, y.y, limit), 0);
+      y.x = y.x * (scale.x * GAIN) + floats_of(biases).x, y.y = y.y * (scale.y * GAIN) + floats_of(biases).y;
+      if (limit > 0) out[place >> 1] = pair_of(swiglu(y.x, y.y, {limit, slope, shift}), 0);
       else *(u32*)(out + place) = pair_of(y.x, y.y);
     }
   });

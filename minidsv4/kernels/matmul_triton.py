@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Products with FP8 and FP4 weights, of all rows or of each expert's. Chooses among three kernels.
+"""Products with FP8, FP4 or plain weights, of all rows or of each expert's. Chooses among three kernels.
 
 - Few rows wait for the weights to arrive: the CUDA kernel, where it runs.
 - Many bfloat16 rows wait for arithmetic: they are rounded to FP8 too, whose products run twice as fast.
@@ -16,16 +16,16 @@ from minidsv4.kernels.experts import Routes
 from minidsv4.kernels.formats import E4M3, FP8_ROWS, Packed
 from minidsv4.kernels.formats_triton import exponent_above, load_vectors, power_of_two
 from minidsv4.kernels.launch_triton import begin, cdiv, dot, launch, padded
+from minidsv4.kernels.linear import Gating
 
-FP8_FROM_ROWS = 32  # above this many, in a dense product
-FP8_FROM_ROWS_PER_EXPERT = 12
+FEW_ROWS, FEW_ROWS_PER_EXPERT = 32, 12
 
 
 @triton.jit
-def gated(y, limit):
+def gated(y, limit, slope, shift):
     gate, up = y.reshape(y.shape[0], y.shape[1] // 2, 2).split()
     gate = tl.minimum(gate, limit)
-    return gate * tl.sigmoid(gate) * tl.minimum(tl.maximum(up, -limit), limit)
+    return gate * tl.sigmoid(slope * gate) * (tl.minimum(tl.maximum(up, -limit), limit) + shift)
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def round_rows(x: Tensor, reordered: bool = False) -> tuple[Tensor, Tensor]:
 
 @triton.jit(do_not_specialize=["rows", "band"])
 def _matmul(
-    x, x_scale, stride, rows, data, scale, out, limit, count, pairs, factors, share, results, width, band,
+    x, x_scale, stride, rows, data, scale, bias, out, limit, slope, shift, count, pairs, share, results, width, band,
     GROUPS: tl.constexpr, EXPERTS: tl.constexpr, PAIRS: tl.constexpr,
     FORMAT: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
@@ -91,10 +91,10 @@ def _matmul(
         y *= tl.load(x_scale + source * GROUPS + group)[:, None]
     if FORMAT.scales == "row":
         y *= tl.load(scale + weight_row)[None, :]
+    if bias is not None:
+        y += tl.load(bias + weight_row)[None, :]
     if limit is not None:
-        y = gated(y, limit)
-    if factors is not None:
-        y *= tl.load(factors + target)[:, None]
+        y = gated(y, limit, slope, shift)
     FOLD: tl.constexpr = N // y.shape[1]
     output = column % tl.cdiv(share, N) * (N // FOLD) + tl.arange(0, N // FOLD)[None, :]
     place = out + (target[:, None] * GROUPS + group) * results + output
@@ -111,24 +111,26 @@ def _tile(fp8: bool, rows: float, outputs: int) -> tuple[int, int, int, int, int
 
 
 def matmul(
-    x: Tensor, weight: Packed, limit: float | None, routes: Routes | None = None, factors: Tensor | None = None
-) -> Tensor:
-    """x [rows, groups, inputs] through the weight, SwiGLU if `limit` is given, and a factor for each result row.
+    x: Tensor, weight: Packed, gating: Gating | None = None, routes: Routes | None = None, bias: Tensor | None = None,
+    settled: bool = True,
+) -> Tensor:  # fmt: skip
+    """x [rows, groups, inputs] through the weight, plus the bias, and through SwiGLU if `gating` is given.
 
     With `routes` there is a result row for each pair, and x has a row for each pair or for each routed row.
+    They are `settled` if another product has run since they were made: then they can be read without waiting.
     """
     (rows, groups, inputs), outputs = x.shape, weight.data.shape[-2]
     experts, results = (len(routes.count), routes.weight.numel()) if routes else (1, rows)
-    out = x.new_empty(results, outputs if limit is None else outputs // 2)
+    out = x.new_empty(results, outputs // 2 if gating else outputs)
     # Depends on the power of two above the row count alone, so that warm-up meets every variant.
-    typical = padded(len(routes.weight)) * routes.weight.shape[1] / experts if routes else padded(rows)
-    many = typical > (FP8_FROM_ROWS_PER_EXPERT if routes else FP8_FROM_ROWS)
+    typical = padded(len(routes.weight)) * routes.share if routes else padded(rows)
+    many = typical > (FEW_ROWS_PER_EXPERT if routes else FEW_ROWS)
     if matmul_cuda.runs(x, weight):
         if not many:
-            matmul_cuda.matmul(x, weight, limit, routes, factors, out, typical)
+            matmul_cuda.matmul(x, weight, gating, routes, bias, settled, out, typical)
             return out
         if routes and inputs >= 1024:
-            matmul_cuda.experts(*round_rows(x, reordered=True), weight, limit, routes, factors, out)
+            matmul_cuda.experts(*round_rows(x, reordered=True), weight, gating, routes, bias, out)
             return out
     fp8 = many and weight.format == FP8_ROWS and inputs % 256 == 0
     x, x_scale, data = (*round_rows(x), weight.data.view(E4M3)) if fp8 else (x, None, weight.data)
@@ -137,8 +139,9 @@ def matmul(
     band = min(tiles, 8)
     launch(
         _matmul, (cdiv(tiles, band) * band * groups * cdiv(outputs // groups, N),),
-        x, x_scale, x.stride(0), len(routes.weight) if routes else rows, data, weight.scale, out, limit,
-        routes and routes.count, routes and routes.pairs, factors, outputs // groups, out.shape[1] // groups, inputs,
-        band, groups, experts, results // rows, weight.format, M, N, K, num_warps=warps, num_stages=stages,
+        x, x_scale, x.stride(0), routes.pairs.shape[1] if routes else rows, data, weight.scale, bias, out,
+        *(gating or (None,) * 3), routes and routes.count, routes and routes.pairs, outputs // groups,
+        out.shape[1] // groups, inputs, band, groups, experts, results // rows, weight.format, M, N, K,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out

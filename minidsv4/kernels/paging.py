@@ -15,13 +15,18 @@ class PageMap:
     table: Tensor  # [requests, pages] int32
     request: Tensor  # [rows]
     size: int
+    ring: int = 0  # if set, a page has only this many slots, which its items take in turn
+
+    @property
+    def slots(self) -> int:
+        return self.ring or self.size
 
     def __getitem__(self, rows: slice | Tensor) -> "PageMap":
-        return PageMap(self.table, self.request[rows], self.size)
+        return PageMap(self.table, self.request[rows], self.size, self.ring)
 
 
 @fused
 def lookup(items: Tensor, pages: PageMap) -> Tensor:
     """The slots of `items` [rows, count]: -1 for a negative item, and for one that has no page."""
     page = pages.table[pages.request[:, None], (items // pages.size).clamp(0, pages.table.shape[1] - 1)]
-    return torch.where((items >= 0) & (page > 0), page * pages.size + items % pages.size, -1).int()
+    return torch.where((items >= 0) & (page > 0), page * pages.slots + items % pages.size % pages.slots, -1).int()

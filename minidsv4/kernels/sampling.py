@@ -7,7 +7,7 @@ from minidsv4.kernels.dispatch import fused
 
 WORD = 0xFFFFFFFF
 NOISE_RANGE = 26  # the noise lies between -2.9 and 22.9
-ROWS_AT_ONCE = 4  # so that the temporaries stay in a CPU's cache
+LOGITS_AT_ONCE = 200_000  # so that the temporaries stay in a CPU's cache
 
 
 def _scramble(x: Tensor) -> Tensor:
@@ -31,7 +31,9 @@ def choose(logits: Tensor, temperature: Tensor, key: Tensor, position: Tensor) -
     """The token for each row's `position`. Temperature 0 is greedy."""
     if not temperature.any():
         return logits.argmax(1)
-    parts = zip(*(x.split(ROWS_AT_ONCE) for x in (logits, temperature, key, position)), strict=True)
+    parts = zip(
+        *(x.split(max(1, LOGITS_AT_ONCE // logits.shape[1])) for x in (logits, temperature, key, position)), strict=True
+    )
     return torch.cat([_draw(*part) for part in parts])
 
 

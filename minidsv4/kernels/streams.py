@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minidsv4.kernels.dispatch import fused
-from minidsv4.kernels.vectors import Norm, normalize, rms
+from minidsv4.kernels.vectors import Norm, Terms, normalize, rms, sum_of
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,17 @@ def collapse(X: Tensor, pre: Tensor, norm: Norm | None) -> Tensor:
 
 
 @fused
-def blend(X: Tensor, terms: tuple[Tensor, ...], mix: Mixes, norm: Norm | None) -> tuple[Tensor, Tensor]:
-    """Xⱼ ← postⱼ y + Σᵢ combᵢⱼ Xᵢ, where y is the sum of one or two `terms`, each [rows, parts, d].
+def collapse_by(X: Tensor, mixer: Mixer, norm: Norm | None) -> Tensor:
+    """`collapse` with the mixer's own `pre`, for which the first n of its outputs are enough."""
+    n, v = X.shape[1], X.flatten(1).float()
+    m = F.linear(v, mixer.fn[:n]) / rms(v, mixer.norm_eps)
+    return collapse(X, (mixer.scale[0] * m + mixer.base[:n]).sigmoid() + mixer.eps, norm)
 
-    Also gives the new streams' collapse, which is the next sublayer's input.
-    """
-    y = torch.cat(terms, 1).float().sum(1, keepdim=True)
-    X = (mix.post[..., None] * y + mix.comb.mT @ X.float()).to(X.dtype)
+
+@fused
+def blend(X: Tensor, y: Tensor, terms: Terms | None, mix: Mixes, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """Xⱼ ← postⱼ (y + terms) + Σᵢ combᵢⱼ Xᵢ. Also gives the new streams' collapse: the next sublayer's input."""
+    X = (mix.post[..., None] * sum_of(y, terms)[:, None] + mix.comb.mT @ X.float()).to(X.dtype)
     return X, collapse(X, mix.pre, norm)
 
 

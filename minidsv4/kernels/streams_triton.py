@@ -7,8 +7,8 @@ from torch import Tensor
 from minidsv4.kernels.launch_triton import begin, launch, padded
 from minidsv4.kernels.linear_triton import partial_products, sum_of_parts
 from minidsv4.kernels.streams import Mixer, Mixes
-from minidsv4.kernels.vectors import Norm
-from minidsv4.kernels.vectors_triton import normalized
+from minidsv4.kernels.vectors import Norm, Terms
+from minidsv4.kernels.vectors_triton import normalized, sum_of
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -41,40 +41,51 @@ def mixes(X: Tensor, mixer: Mixer) -> Mixes:
     return mix
 
 
-@triton.jit
-def _collapse(X, pre, weight, eps, out, N: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    channel, x = tl.arange(0, SPAN), tl.zeros((SPAN,), tl.float32)
+@triton.jit(do_not_specialize=["parts"])
+def _collapse(
+    X, pre, weight, eps, out, parts, base, scale, norm_eps, mix_eps, N: tl.constexpr, WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+):  # fmt: skip
+    """With a `base`, `pre` holds the parts of a mixer's product."""
+    channel, x, output = tl.arange(0, SPAN), tl.zeros((SPAN,), tl.float32), tl.arange(0, 32)
     if weight is not None:
         gain = tl.load(weight + channel, channel < WIDTH, 0)
-    row = begin()
+    row, streams = begin(), ()
     for i in tl.static_range(N):
-        x += tl.load(pre + row * N + i) * tl.load(X + (row * N + i) * WIDTH + channel, channel < WIDTH, 0)
+        streams += (tl.load(X + (row * N + i) * WIDTH + channel, channel < WIDTH, 0),)
+    if base is not None:
+        m = sum_of_parts(pre, row, parts, output, 32)
+        m *= tl.rsqrt(tl.sum(tl.where(output == N, m, 0)) / (N * WIDTH) + norm_eps)
+        m = tl.sigmoid(m * tl.load(scale) + tl.load(base + output, output < N, 0)) + mix_eps
+    for i in tl.static_range(N):
+        x += streams[i] * (tl.load(pre + row * N + i) if base is None else tl.sum(tl.where(output == i, m, 0)))
     if weight is not None:
         x = normalized(x, gain, eps, WIDTH)
     tl.store(out + row * WIDTH + channel, x, channel < WIDTH)
 
 
-def collapse(X: Tensor, pre: Tensor, norm: Norm | None) -> Tensor:
+def collapse(X: Tensor, pre: Tensor, norm: Norm | None, mixer: Mixer | None = None) -> Tensor:
     (rows, n, d), (weight, eps) = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0)
-    out = X.new_empty(rows, d)
-    launch(_collapse, (rows,), X, pre, weight, eps, out, n, d, padded(d), num_warps=8)
+    out, own = X.new_empty(rows, d), (mixer.base, mixer.scale, mixer.norm_eps, mixer.eps) if mixer else (None,) * 4
+    launch(_collapse, (rows,), X, pre, weight, eps, out, pre.shape[1], *own, n, d, padded(d), num_warps=8)
     return out
+
+
+def collapse_by(X: Tensor, mixer: Mixer, norm: Norm | None) -> Tensor:
+    return collapse(X, partial_products(X.flatten(1), mixer.fn[: X.shape[1]], squares=True), norm, mixer)
 
 
 @triton.jit
 def _blend(
-    X, first, second, pre, post, comb, weight, eps, out, collapsed,
-    N: tl.constexpr, WIDTH: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, SPAN: tl.constexpr,
+    X, plain, parts, factors, pre, post, comb, weight, eps, out, collapsed,
+    N: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     channel = tl.arange(0, SPAN)
-    real, y, x = channel < WIDTH, tl.zeros((SPAN,), tl.float32), tl.zeros((SPAN,), tl.float32)
+    real, x = channel < WIDTH, tl.zeros((SPAN,), tl.float32)
     if weight is not None:
         gain = tl.load(weight + channel, real, 0)
     row, streams, results = begin(), (), ()
-    for part in tl.static_range(FIRST):
-        y += tl.load(first + (row * FIRST + part) * WIDTH + channel, real, 0)
-    for part in tl.static_range(SECOND):
-        y += tl.load(second + (row * SECOND + part) * WIDTH + channel, real, 0)
+    y = sum_of(plain, parts, factors, row, channel, WIDTH, COUNT, WIDTH)
     for i in tl.static_range(N):
         streams += (tl.load(X + (row * N + i) * WIDTH + channel, real, 0),)
     for j in tl.static_range(N):
@@ -90,11 +101,11 @@ def _blend(
     tl.store(collapsed + row * WIDTH + channel, x, real)
 
 
-def blend(X: Tensor, terms: tuple[Tensor, ...], mix: Mixes, norm: Norm | None) -> tuple[Tensor, Tensor]:
+def blend(X: Tensor, y: Tensor, terms: Terms | None, mix: Mixes, norm: Norm | None) -> tuple[Tensor, Tensor]:
     (rows, n, d), (weight, eps) = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0)
     results = torch.empty_like(X), X.new_empty(rows, d)
-    sizes = n, d, terms[0].shape[1], terms[1].shape[1] if len(terms) > 1 else 0, padded(d)
-    launch(_blend, (rows,), X, terms[0], terms[-1], *mix, weight, eps, *results, *sizes, num_warps=16)
+    sizes = n, d, terms.parts.shape[1] if terms else 0, padded(d)
+    launch(_blend, (rows,), X, y, *(terms or (None, None)), *mix, weight, eps, *results, *sizes, num_warps=16)
     return results
 
 

@@ -1,8 +1,10 @@
 """Operations on one vector at a time: norms, rotation, and the way into and out of a cache."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minidsv4.kernels.dispatch import fused
@@ -34,6 +36,13 @@ def rotate(x: Tensor, position: Tensor, frequencies: Tensor) -> Tensor:
     return x
 
 
+def hadamard(x: Tensor) -> Tensor:
+    """Times Mᵢⱼ = (−1)^popcount(i AND j) / √width."""
+    for _ in range(x.shape[-1].bit_length() - 1):
+        x = torch.cat([x[..., ::2] + x[..., 1::2], x[..., ::2] - x[..., 1::2]], -1)
+    return x * x.shape[-1] ** -0.5
+
+
 @fused
 def write(
     x: Tensor, norm: Norm | None, position: Tensor, frequencies: Tensor, cache: Packed, slots: Tensor | None
@@ -46,11 +55,42 @@ def write(
     if cache.format == PLAIN:
         cache.data[where] = x.to(cache.data.dtype)
     else:
-        entries = pack(x, cache.format)
+        entries = pack(hadamard(x) if cache.format.hadamard else x, cache.format)
         cache.data[where], cache.scale[where] = entries.data, entries.scale
+
+
+@fused
+def write_heads(x: Tensor, position: Tensor, frequencies: Tensor, gain: float, cache: Tensor, slots: Tensor) -> None:
+    """Of x [rows, queries + keys + values, width]: rotate and scale the first two, and cache the last two."""
+    turned = x[:, : -cache.shape[2]]
+    turned.copy_(rotate(turned.float(), position, frequencies) * gain)
+    cache[slots] = x[:, -2 * cache.shape[2] :].unflatten(1, (2, -1)).to(cache.dtype)
 
 
 @fused
 def read(slots: Tensor, cache: Packed, dtype: torch.dtype) -> Tensor:
     """The entries at `slots`, and zeros where a slot is -1."""
     return cache[slots.clamp(min=0)].unpack().masked_fill_(slots.unsqueeze(-1) < 0, 0).to(dtype)
+
+
+class Terms(NamedTuple):
+    """A sum that is left to the next operation. A part whose weight is 0 may hold anything."""
+
+    parts: Tensor  # [rows, count, width or more]
+    weight: Tensor | None = None  # [rows, count] float32
+
+
+def sum_of(x: Tensor, terms: Terms | None) -> Tensor:
+    if terms is None:
+        return x.float()
+    parts = terms.parts[..., : x.shape[1]].float()
+    if terms.weight is not None:
+        parts = parts.where(terms.weight[..., None] != 0, 0) * terms.weight[..., None]
+    return x + parts.sum(1)
+
+
+@fused
+def add_up(x: Tensor, terms: Terms, norm: Norm | None, width: int = 0) -> tuple[Tensor, Tensor]:
+    """x plus the terms; and that again, normalised and padded with zeros to `width`."""
+    x = sum_of(x, terms).to(x.dtype)
+    return x, F.pad(normalize(x, norm) if norm else x, (0, max(0, width - x.shape[1])))

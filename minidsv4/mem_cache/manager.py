@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field
 
 from minidsv4.mem_cache.pages import PageAllocator
@@ -31,33 +32,43 @@ class CacheManager:
         self.page_size, self.look_back = pool.page_size, pool.look_back
         self.prefix_caching = prefix_caching
         self.spaces = {space: PageAllocator(pool.layout.pages[space]) for space in Space if pool.buffers[space]}
+        if pool.unified:
+            self.spaces[Space.WINDOW] = self.spaces[Space.FULL]
         self.lines = list(range(requests, 0, -1))
 
     @property
     def pages_in_use(self) -> int:
-        return sum(len(allocator.holders) for allocator in self.spaces.values())
+        return sum(len(allocator.holders) for allocator in set(self.spaces.values()))
 
-    def admit(self, tokens: list[int], keys: list[bytes], hit_limit: int, spare: int) -> Lease | None:
-        """A lease with the longest usable prefix and full pages for all `tokens`, if `spare` more remain."""
+    def admit(self, tokens: list[int], keys: list[bytes], hit_limit: int, spare: int, chunk: int) -> Lease | None:
+        """A lease with the longest usable prefix and full pages for all `tokens`.
+
+        But only if `spare` more remain, and window pages for the first `chunk` of rows.
+        """
         if not self.lines:
             return None
         hit = self._longest_hit(tokens, keys, hit_limit // self.page_size) if self.prefix_caching else 0
-        full = self.spaces[Space.FULL]
-        held = sum(full.page_of[key] in full.holders for key in keys[:hit])
-        if self._pages_for(len(tokens)) - held + spare > full.available:
+        rest = len(tokens) - hit * self.page_size
+        wanted = {Space.FULL: self._pages_for(rest) + spare, Space.WINDOW: self._pages_for(min(rest, chunk))}
+        for space, allocator in self.spaces.items():
+            shared = keys[self._first_needed(space, hit * self.page_size) : hit]
+            wanted[space] += sum(allocator.page_of[space, key] not in allocator.holders for key in shared)
+        if not self._has(wanted):
             return None
         pages: dict[Space, dict[int, int]] = {space: {} for space in self.spaces}
         lease = Lease(self.lines.pop(), hit * self.page_size, pages, hit, dict.fromkeys(self.spaces, hit))
         for space, allocator in self.spaces.items():
             for index in range(self._first_needed(space, lease.hit), hit):
-                self._attach(lease, space, index, allocator.share(keys[index]))
+                self._attach(lease, space, index, allocator.share((space, keys[index])))
         self._grow(lease, Space.FULL, self._pages_for(len(tokens)))
         return lease
 
     def reserve(self, lease: Lease, length: int) -> bool:
         """Give the lease pages for the positions below `length`: in every id space, or in none."""
         end = self._pages_for(length)
-        if any(end - lease.reserved[space] > allocator.available for space, allocator in self.spaces.items()):
+        if end <= min(lease.reserved.values()):
+            return True
+        if not self._has({space: max(0, end - reserved) for space, reserved in lease.reserved.items()}):
             return False
         for space in self.spaces:
             self._grow(lease, space, end)
@@ -70,7 +81,7 @@ class CacheManager:
             self._extend_keys(tokens, keys, complete)
             for space, allocator in self.spaces.items():
                 for index in range(lease.published, complete):
-                    allocator.publish(lease.pages[space][index], keys[index])
+                    allocator.publish(lease.pages[space][index], (space, keys[index]))
             lease.published = complete
         for space, pages in lease.pages.items():
             while pages and (oldest := next(iter(pages))) < self._first_needed(space, length):
@@ -82,6 +93,12 @@ class CacheManager:
             for page in reversed(pages.values()) if space == Space.FULL else pages.values():
                 self.spaces[space].release(page)
         self.lines.append(lease.line)
+
+    def _has(self, wanted: dict[Space, int]) -> bool:
+        needs = Counter[PageAllocator]()
+        for space, allocator in self.spaces.items():
+            needs[allocator] += wanted[space]
+        return all(count <= allocator.available for allocator, count in needs.items())
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
@@ -109,12 +126,13 @@ class CacheManager:
         end = 0
         while end < limit:
             self._extend_keys(tokens, keys, end + 1)
-            if keys[end] not in cached:
+            if (Space.FULL, keys[end]) not in cached:
                 break
             end += 1
         if window := self.spaces.get(Space.WINDOW):
             while not all(
-                key in window.page_of for key in keys[self._first_needed(Space.WINDOW, end * self.page_size) : end]
+                (Space.WINDOW, key) in window.page_of
+                for key in keys[self._first_needed(Space.WINDOW, end * self.page_size) : end]
             ):
                 end -= 1
         return end

@@ -1,6 +1,8 @@
-"""The pages of one id space."""
+"""The pages of one id space, or of both if they share their memory."""
 
 from collections import OrderedDict
+
+Key = tuple[int, bytes]  # an id space, and the hash of the tokens
 
 
 class PageAllocator:
@@ -10,8 +12,8 @@ class PageAllocator:
         self.free = list(range(pages, 0, -1))
         self.holders: dict[int, int] = {}
         self.evictable: OrderedDict[int, None] = OrderedDict()  # least recently held first
-        self.page_of: dict[bytes, int] = {}
-        self.key_of: dict[int, bytes] = {}
+        self.page_of: dict[Key, int] = {}
+        self.key_of: dict[int, Key] = {}
 
     @property
     def available(self) -> int:
@@ -26,13 +28,13 @@ class PageAllocator:
         self.holders[page] = 1
         return page
 
-    def share(self, key: bytes) -> int:
+    def share(self, key: Key) -> int:
         page = self.page_of[key]
         self.evictable.pop(page, None)
         self.holders[page] = self.holders.get(page, 0) + 1
         return page
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: Key) -> None:
         """If a twin is cached already, the page stays private: its holder never swaps."""
         if key not in self.page_of:
             self.page_of[key], self.key_of[page] = page, key

@@ -5,7 +5,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from minidsv4.batch import Batch
+from minidsv4.batch import Batch, Groups
 from minidsv4.kernels.paging import PageMap, lookup
 
 SINK = 0  # the slot, the page and the request that belong to nobody
@@ -41,9 +41,22 @@ class KVIndexTranslator:
             positions.masked_fill_(positions < first[:, None], -1)
         return lookup(positions, self.pages(Space.WINDOW, request))
 
-    def entry_write_slots(self, batch: Batch, ratio: int) -> Tensor:
-        """Where each row's compressed entry goes: to the sink, unless the row completes its group."""
-        return batch.full_slot if ratio == 1 else batch.full_slot // ratio * (batch.full_slot % ratio == ratio - 1)
+    def states(self, request: Tensor, ring: int) -> PageMap:
+        """The map of the latest `ring` positions in each window page."""
+        return PageMap(self.tables[Space.WINDOW], request, self.page_size, ring)
+
+    def groups(
+        self, request: Tensor, position: Tensor, behind: Tensor, full_slot: Tensor, ratios: set[int], ring: int
+    ) -> dict[int, Groups]:
+        """Of a step's rows that would keep their state in one slot, only the last does."""
+        kept = lookup(position[:, None], self.states(request, ring)).clamp_(min=SINK)[:, 0]
+        if len(kept) > ring:
+            kept[:-ring].masked_fill_(kept[:-ring] == kept[ring:], SINK)
+        after, groups = position + 1, {}
+        for r in ratios:
+            slot = full_slot if r == 1 else (full_slot // r).masked_fill_(after % r > 0, SINK)
+            groups[r] = Groups(after - r, slot, after // r, behind, kept)
+        return groups
 
     def entry_reads(self, batch: Batch, entries: Tensor, ratio: int) -> Tensor:
         return lookup(entries, self.pages(Space.FULL, batch.request, ratio))

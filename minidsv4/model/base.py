@@ -7,8 +7,8 @@ from torch import Tensor
 
 from minidsv4.batch import Batch
 from minidsv4.configs.options import ReplayMode
-from minidsv4.kernels.linear import linear_float32
 from minidsv4.mem_cache.pools import BaseSWAKVPool, PoolLayout
+from minidsv4.model.vocabulary import Vocabulary
 
 Hidden = tuple[Tensor, ...]  # each has one item per row
 Pool = TypeVar("Pool", bound=BaseSWAKVPool)
@@ -17,9 +17,10 @@ Pool = TypeVar("Pool", bound=BaseSWAKVPool)
 class Model(ABC, Generic[Pool]):
     """A stack in two parts that meet at the cut: the last layer with KV for the whole context."""
 
-    head: Tensor
+    vocabulary: Vocabulary
     history = 1  # how many tokens a row must carry
     unused_tensors = ""  # a pattern for those that a checkpoint may hold besides
+    aliases: dict[str, str] = {}  # patterns for other spellings of its tensors' names
 
     @abstractmethod
     def create_pool(self, layout: PoolLayout, draft_layers: int) -> Pool: ...
@@ -36,5 +37,10 @@ class Model(ABC, Generic[Pool]):
     def back(self, hidden: Hidden, batch: Batch, pool: Pool) -> Hidden:
         """The replay batch, or else all rows, from the cut on. Gives the head's input, then any taps."""
 
+    def ignored(self, drafts: bool) -> str:
+        """A pattern for the tensors that may stay unread, other ranks' experts among them."""
+        others = r"|.*\.experts\.\d+\..*" * (self.vocabulary.ranks.size > 1)
+        return self.unused_tensors + others + r"|mtp\..*" * (not drafts)
+
     def logits(self, x: Tensor) -> Tensor:
-        return linear_float32(x, self.head)
+        return self.vocabulary.logits(x)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,14 @@ import torch
 from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
-from minidsv4.configs.model import DeepseekV41Config
+from minidsv4.configs.deepseek import DeepseekV41Config
 from minidsv4.errors import StartupError
-from minidsv4.kernels.formats import WINDOW
+from minidsv4.kernels.dispatch import pinned
+from minidsv4.kernels.formats import WINDOW, Packed
 from minidsv4.kernels.linear import linear
 from minidsv4.kernels.streams import add_gated
 from minidsv4.kernels.vectors import read
-from minidsv4.model.weights import Weights
+from minidsv4.model.weights import Share, Weights
 
 
 def classes_of_tokens(path: Path) -> list[int]:
@@ -68,31 +70,47 @@ def primes(c: DeepseekV41Config, layer: int) -> list[int]:
 
 
 class Hashes:
-    """From each row's token and those before it to the rows of the layer's table that it reads."""
+    """From each row's token and those before it to the rows that it reads in the `own` columns of a layer's table."""
 
-    def __init__(self, c: DeepseekV41Config, layer: int, classes: Tensor) -> None:
-        sizes = primes(c, layer)
-        self.classes, self.rows, self.columns = classes, sum(sizes), len(sizes)
-        self.multipliers = classes.new_tensor(multipliers(c, layer))
-        self.primes = classes.new_tensor(sizes).view(-1, c.engram_n_heads)
-        self.offsets = classes.new_tensor([0, *itertools.accumulate(sizes[:-1])])
+    def __init__(self, c: DeepseekV41Config, layer: int, classes: Tensor, own: slice = slice(None)) -> None:
+        sizes = primes(c, layer)[own]
+        self.classes, self.rows, self.multipliers = classes, sum(sizes), classes.new_tensor(multipliers(c, layer))
+        self.gram = torch.arange(c.engram_max_ngram_size - 1).repeat_interleave(c.engram_n_heads)[own].to(classes)
+        self.primes, self.offsets = (
+            classes.new_tensor(sizes),
+            classes.new_tensor([0, *itertools.accumulate(sizes[:-1])]),
+        )
 
     def __call__(self, tokens: Tensor) -> Tensor:
         terms = (self.classes[tokens] * self.multipliers).unbind(1)
         hashes = torch.stack(list(itertools.accumulate(terms, torch.bitwise_xor))[1:], 1)
-        return (hashes[..., None] % self.primes).flatten(1) + self.offsets
+        return hashes[:, self.gram] % self.primes + self.offsets
 
 
 class Engram:
+    """Ranks divide the table's columns, so it exists once however many there are. A GPU can read it from the host."""
+
     def __init__(self, w: Weights, c: DeepseekV41Config, layer: int, classes: Tensor) -> None:
-        n, d, self.eps = c.hc_mult, c.hidden_size, c.rms_norm_eps
-        self.hashes = Hashes(c, layer, classes)
-        if self.hashes.rows != c.engram_num_embeddings[c.engram_layer_ids.index(layer)]:
-            raise StartupError(f"engram_num_embeddings of layer {layer} should be {self.hashes.rows}")
-        self.table = w.packed("embed", self.hashes.rows, c.engram_head_dim, WINDOW)
-        self.wkv = w.fp8(self.hashes.columns * c.engram_head_dim, {"wkv": (n + 1) * d})
+        n, d, sizes = c.hc_mult, c.hidden_size, primes(c, layer)
+        if sum(sizes) != c.engram_num_embeddings[c.engram_layer_ids.index(layer)]:
+            raise StartupError(f"engram_num_embeddings of layer {layer} should be {sum(sizes)}")
+        own = w.ranks.own(len(sizes))
+        self.eps, self.dtype, self.ranks = c.rms_norm_eps, w.dtype, w.ranks
+        self.hashes = Hashes(c, layer, classes, slice(own.start, own.stop))
+        height, width = self.hashes.rows, c.engram_head_dim
+        if w.tables_on_host and classes.is_cuda:
+            self.table = Packed(pinned(height, width), pinned(height, width // WINDOW.block), WINDOW)
+        else:
+            self.table = Packed.empty((height, width), WINDOW, w.dtype, classes.device)
+        rows = Share(0, range(sum(sizes[: own.start]), sum(sizes[: own.stop])), sum(sizes))
+        replace(w, share=rows).fill_rows(self.table, "embed", sum(sizes), width)
+        self.wkv = w.divided(1).projection(len(sizes) * width, {"wkv": (n + 1) * d})
         self.weight = w.float32("q_weight", n, d, mean=1) * w.float32("k_weight", n, d, mean=1)
 
-    def __call__(self, X: Tensor, tokens: Tensor) -> Tensor:
-        found = linear(read(self.hashes(tokens), self.table, X.dtype).flatten(1), self.wkv)
-        return add_gated(X, found.view(len(X), -1, X.shape[2]), self.weight, self.eps)
+    def fetch(self, tokens: Tensor) -> Tensor:
+        """Needs only the tokens, so it can run while earlier layers do."""
+        return read(self.hashes(tokens), self.table, self.dtype).flatten(1)
+
+    def __call__(self, X: Tensor, fetched: Tensor) -> Tensor:
+        keys_and_value = self.ranks.sum(linear(fetched, self.wkv))
+        return add_gated(X, keys_and_value.view(len(X), -1, X.shape[2]), self.weight, self.eps)

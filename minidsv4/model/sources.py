@@ -1,24 +1,37 @@
 """Where tensors come from: safetensors shards, or a random generator."""
 
-import math
 import re
+import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from minidsv4.configs.model import read_json
+from minidsv4.configs.files import read_json
 from minidsv4.errors import StartupError
 from minidsv4.kernels.formats import E4M3
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-BYTES = {"e4m3": (E4M3,), "e2m1": (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)}
-SCALES = (torch.float8_e8m0fnu, torch.uint8)
-ALIASES = {"markov_head.markov_w1": "markov_head.embed", "markov_head.markov_w2": "markov_head.head"}
+Kind = Literal["float", "integer", "e4m3", "e2m1", "e8m0"]
+TYPES: dict[Kind, tuple[torch.dtype, ...]] = {
+    "float": (torch.float32, torch.bfloat16, torch.float16),
+    "integer": (torch.int64, torch.int32),
+    "e4m3": (E4M3,),
+    "e2m1": (torch.int8, torch.uint8, torch.float4_e2m1fn_x2),
+    "e8m0": (torch.float8_e8m0fnu, torch.uint8),
+}
+
+
+class Wanted(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    kind: Kind
+    part: tuple[slice, ...]
+    mean: float  # of a random stand-in
+    spread: float  # likewise; and integers must lie below it
 
 
 class Source(ABC):
@@ -28,12 +41,8 @@ class Source(ABC):
         self.device = device
 
     @abstractmethod
-    def floats(self, name: str, shape: tuple[int, ...], mean: float, spread: float) -> Tensor:
-        """`mean` and `spread` are what a random stand-in should have."""
-
-    @abstractmethod
-    def quantised(self, name: str, kind: str, shape: tuple[int, int], scales: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """The bytes of `name.weight` and of `name.scale`, which have these shapes."""
+    def fill(self, out: Tensor, wanted: Wanted) -> None:
+        """Copy the tensor's part into `out`, which holds bytes if the kind is quantised."""
 
     @abstractmethod
     def close(self, ignored: str) -> None:
@@ -48,9 +57,9 @@ def _shards(index: Path) -> set[str]:
 
 
 class Checkpoint(Source):
-    """Shards are mapped, and each tensor goes straight to the device."""
+    """Shards are mapped, so only the wanted parts are read. `aliases` turn other spellings into the model's names."""
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, aliases: dict[str, str], quiet: bool = False) -> None:
         super().__init__(device)
         index = folder / "model.safetensors.index.json"
         files = _shards(index) if index.exists() else {"model.safetensors"}
@@ -63,29 +72,25 @@ class Checkpoint(Source):
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"{path} is truncated or damaged: {error}") from None
             for stored in shard.keys():  # noqa: SIM118
-                stem, _, last = stored.rpartition(".")
-                for alias, name in ALIASES.items():
-                    stem = stem.replace(alias, name)
-                self.unread[f"{stem}.{last}" if stem else last] = shard, stored
-        size = sum((folder / file).stat().st_size for file in files)
-        self.progress = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, delay=1)
+                name = stored
+                for pattern, spelling in aliases.items():
+                    name = re.sub(pattern, spelling, name)
+                self.unread[name] = shard, stored
+        self.progress = tqdm(desc="Loading weights", unit="B", unit_scale=True, delay=1, disable=quiet)
 
-    def _take(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    def fill(self, out: Tensor, wanted: Wanted) -> None:
+        name, shape, kind, part, _, bound = wanted
         if name not in self.unread:
             raise StartupError(f"the checkpoint lacks the tensor {name}")
         shard, stored = self.unread.pop(name)
         tensor: Tensor = shard.get_tensor(stored)
-        if tensor.shape != shape or tensor.dtype not in dtypes:
+        if tensor.shape != shape or tensor.dtype not in TYPES[kind]:
             found = f"{tensor.dtype} {list(tensor.shape)}"
-            raise StartupError(f"the tensor {name} is {found}, but the config needs {dtypes[0]} {list(shape)}")
-        self.progress.update(tensor.nbytes)
-        return (tensor if tensor.dtype in FLOATS else tensor.view(torch.uint8)).to(self.device, copy=True)
-
-    def floats(self, name: str, shape: tuple[int, ...], mean: float, spread: float) -> Tensor:
-        return self._take(name, shape, FLOATS)
-
-    def quantised(self, name: str, kind: str, shape: tuple[int, int], scales: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        return self._take(f"{name}.weight", shape, BYTES[kind]), self._take(f"{name}.scale", scales, SCALES)
+            raise StartupError(f"the tensor {name} is {found}, but the config needs {TYPES[kind][0]} {list(shape)}")
+        if kind == "integer" and not tensor.is_meta and not 0 <= tensor.min() <= tensor.max() < bound:
+            raise StartupError(f"the tensor {name} has values outside 0 to {bound - 1}")
+        out.copy_((tensor.view(torch.uint8) if out.dtype == torch.uint8 else tensor)[part])
+        self.progress.update(out.nbytes)
 
     def close(self, ignored: str) -> None:
         self.progress.close()
@@ -95,27 +100,27 @@ class Checkpoint(Source):
 
 
 class RandomWeights(Source):
-    """Projections keep their input's size, so activations stay finite and tokens spread over the experts."""
+    """Seeded by name and part, so that ranks agree on what they all hold. On the meta device, nothing is made."""
 
     invented = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, quiet: bool = False) -> None:
         super().__init__(device)
-        self.generator = torch.Generator(device).manual_seed(0)
-        self.progress = tqdm(desc="Making random weights", unit="B", unit_scale=True, delay=1)
+        self.progress = tqdm(desc="Making random weights", unit="B", unit_scale=True, delay=1, disable=quiet)
 
-    def floats(self, name: str, shape: tuple[int, ...], mean: float, spread: float) -> Tensor:
-        return torch.empty(shape, device=self.device).normal_(mean, spread, generator=self.generator)
-
-    def quantised(self, name: str, kind: str, shape: tuple[int, int], scales: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        if kind == "e2m1":
-            data = torch.empty(shape, dtype=torch.uint8, device=self.device).random_(generator=self.generator)
-            length = 2.93 * math.sqrt(2 * shape[1])  # of a row of uniform E2M1 codes
-        else:
-            data = self.floats(name, shape, 0, 64).clamp_(-448, 448).to(E4M3).view(torch.uint8)
-            length = 64 * math.sqrt(shape[1])
-        self.progress.update(data.nbytes)
-        return data, data.new_full(scales, 127 - round(math.log2(length)))
+    def fill(self, out: Tensor, wanted: Wanted) -> None:
+        if self.device.type == "meta":
+            return
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(repr(wanted).encode()))
+        for rows in out.split(max(1, (1 << 28) // max(1, out[:1].numel()))):  # bounds the temporaries
+            if wanted.kind == "e8m0":
+                rows.fill_(wanted.mean)
+            elif wanted.kind in ("integer", "e2m1"):
+                rows.copy_(torch.empty_like(rows, device=self.device).random_(int(wanted.spread), generator=generator))
+            else:
+                x = torch.empty(rows.shape, device=self.device).normal_(wanted.mean, wanted.spread, generator=generator)
+                rows.copy_(x.clamp_(-448, 448).to(E4M3).view(torch.uint8) if wanted.kind == "e4m3" else x)
+        self.progress.update(out.nbytes)
 
     def close(self, ignored: str) -> None:
         self.progress.close()

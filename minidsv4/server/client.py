@@ -4,8 +4,6 @@ import asyncio
 import os
 import pickle
 import socket
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +16,8 @@ from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.request import Limits, Output
 from minidsv4.errors import StartupError
 from minidsv4.server.options import ServerOptions
-from minidsv4.server.wire import HEADER, Abort, Add, Stats, pack
+from minidsv4.server.processes import Processes
+from minidsv4.server.wire import HEADER, Abort, Add, Stats, Stop, pack
 
 
 class Job:
@@ -31,33 +30,36 @@ class Job:
 
 
 class EngineClient:
-    def __init__(self, options: ServerOptions) -> None:
-        self.options = options
+    def __init__(self, options: ServerOptions, engine: EngineOptions) -> None:
+        self.options, self.engine = options, engine
         self.jobs: dict[int, Job] = {}  # by request id
         self.next_id = 0
         self.stats = Stats()
         self.failure: str | None = None
         self.channel, theirs = socket.socketpair()
-        # The engine finds its modules where this process does, and not in the working directory besides (-P).
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with theirs:
-            command = [sys.executable, "-P", "-m", "minidsv4.server.worker", str(theirs.fileno())]
-            self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
+            self.processes = Processes(engine, theirs)
 
-    async def start(self, options: EngineOptions) -> tuple[Limits, ModelConfig]:
+    async def start(self) -> tuple[Limits, ModelConfig]:
         self.reader, self.writer = await asyncio.open_connection(sock=self.channel)
-        self.writer.write(pack(options))
-        try:
-            answer = await self._receive()
-        except (EOFError, OSError):
-            raise StartupError(f"the engine's process ended with status {self.process.wait()}") from None
-        if isinstance(answer, StartupError):
-            raise answer
-        return answer
+        self.writer.write(pack(self.engine))
+        self.ended, answer = asyncio.create_task(self.processes.first_end()), asyncio.create_task(self._receive())
+        await asyncio.wait([self.ended, answer], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([answer], timeout=1)  # rank 0 may know the cause
+        if not answer.done() or answer.exception():
+            raise StartupError(await self.ended)
+        if isinstance(answer.result(), StartupError):
+            raise answer.result()
+        return answer.result()
+
+    async def stop(self) -> None:
+        """Ranks on other machines must be told, or they would take the end for a failure."""
+        if "RANK" in os.environ:
+            self.writer.write(pack(Stop()))
+            await asyncio.wait([self.ended], timeout=2)
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self.processes.kill()
 
     async def listen(self) -> None:
         """Returns only when the engine has died or hung."""
@@ -69,7 +71,7 @@ class EngineClient:
         except TimeoutError:
             self.fail(f"the engine has hung: no step for {self.options.step_timeout:g} seconds")
         except (EOFError, OSError):
-            self.fail("the engine's process has died")
+            self.fail(await self.ended)
 
     def fail(self, cause: str) -> None:
         self.failure = self.failure or cause

@@ -1,4 +1,4 @@
-"""Start-up and shutdown of the two processes."""
+"""Start-up and shutdown of the front end and the engine."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import uvicorn
 
+from minidsv4.configs.files import checked_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import StartupError
 from minidsv4.server.app import create_app
@@ -35,6 +36,7 @@ class HttpServer(uvicorn.Server):
 
 def run(engine: EngineOptions, options: ServerOptions) -> int:
     """Serves until a signal comes or the engine fails, and gives the exit status."""
+    checked_config(engine)  # once, and not by each rank
     try:  # before the model loads, which can take minutes
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         listener = socket.create_server((options.host, options.port), family=family)
@@ -43,7 +45,7 @@ def run(engine: EngineOptions, options: ServerOptions) -> int:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it: send each token at once
     if sys.platform == "linux":  # else what was written for a client that never reads stays in memory
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(options.send_timeout * 1000))
-    with listener, contextlib.closing(EngineClient(options)) as client:
+    with listener, contextlib.closing(EngineClient(options, engine)) as client:
         return asyncio.run(_serve(engine, client, listener))
 
 
@@ -54,7 +56,7 @@ async def _serve(engine: EngineOptions, client: EngineClient, listener: socket.s
     signalled = asyncio.create_task(signals.get())
 
     tokenizer = Tokenizer(engine)
-    starting = asyncio.create_task(client.start(engine))
+    starting = asyncio.create_task(client.start())
     await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
     if signalled.done():
         return 0
@@ -88,4 +90,6 @@ async def _serve(engine: EngineOptions, client: EngineClient, listener: socket.s
         log.error("Stopping: %s", client.failure)
     client.fail("the server is shutting down")
     await asyncio.wait([http], timeout=LAST_WORDS_SECONDS)
+    if not failed:
+        await client.stop()
     return int(failed)

@@ -29,7 +29,7 @@ class Metrics(Collector):
         )
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        ProcessCollector("minidsv4_engine", lambda: client.process.pid, registry=self.registry)
+        ProcessCollector("minidsv4_engine", lambda: client.processes.all[0].pid, registry=self.registry)
 
     def collect(self) -> Iterator[Metric]:
         stats = self.client.stats

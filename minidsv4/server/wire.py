@@ -18,6 +18,10 @@ class Add(NamedTuple):
     compiled: bool = False  # set by the worker once the grammar is ready
 
 
+class Stop:
+    pass
+
+
 class Abort(NamedTuple):
     ids: list[int]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import tokenizers
 
+from minidsv4.configs.files import read_json
 from minidsv4.configs.hub import SMALL_FILES, locate
-from minidsv4.configs.model import read_json
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import RequestError, StartupError
 

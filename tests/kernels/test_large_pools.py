@@ -7,11 +7,11 @@ import torch
 from twins import BF16, RELEASE, assert_agree, packed, randn
 
 from minidsv4.attention import BACKENDS
-from minidsv4.attention.base import Reads
-from minidsv4.kernels.formats import COMPRESSED, INDEX, WINDOW, Packed
+from minidsv4.attention.base import Context, Reads
+from minidsv4.kernels.formats import COMPRESSED, INDEX, TAILED, WINDOW, Packed
 from minidsv4.kernels.indexer import score
 from minidsv4.kernels.paging import PageMap, lookup
-from minidsv4.kernels.vectors import read, write
+from minidsv4.kernels.vectors import read, write, write_heads
 
 pytestmark = pytest.mark.gpu
 ROWS, S = 16, RELEASE
@@ -25,7 +25,7 @@ def page_at(slots):
 
 def filled(format, width, large):
     torch.manual_seed(0)
-    slots = 2 * ROWS + large * (1 << 32) // (width if format == WINDOW else width // 2)
+    slots = 2 * ROWS + large * (1 << 32) // (width if format.values == "e4m3" else width // 2)
     cache, pages, position = (
         Packed.empty((slots, width), format, BF16, "cuda"),
         page_at(slots),
@@ -38,7 +38,7 @@ def filled(format, width, large):
 
 def through_every_kernel(large):
     backends = [pkgutil.resolve_name(path)() for name, path in BACKENDS.items() if pytest.importorskip(name)]
-    for format in (WINDOW, COMPRESSED):
+    for format in (WINDOW, COMPRESSED, TAILED):
         cache, _, seen = filled(format, S.head, large)
         yield read(seen, cache, BF16)
         window = Reads(*filled(WINDOW, S.head, False)[::2]) if format == COMPRESSED else Reads(cache, seen)
@@ -53,7 +53,11 @@ def through_every_kernel(large):
     cache = torch.empty(2 * ROWS + large * (1 << 31) // 384, 2, 3, 64, dtype=BF16, device="cuda")
     cache, q = cache[: len(cache) // ROWS * ROWS], randn(ROWS, 9, 64, dtype=BF16)
     cache[-ROWS:] = randn(ROWS, 2, 3, 64)
-    yield from (backend.grouped(q, cache, page_at(len(cache)), torch.arange(ROWS).cuda(), ROWS) for backend in backends)
+    context = Context(cache, page_at(len(cache)), torch.arange(ROWS).cuda(), ROWS)
+    write_heads(
+        randn(1, 15, 64, dtype=BF16), context.last[:1], randn(32), 1.0, cache, context.last[:1] + len(cache) - ROWS
+    )
+    yield from (backend.grouped(q, context, None) for backend in backends)
 
 
 def test_the_last_page_of_a_large_pool_reads_like_that_of_a_small_one():

@@ -3,12 +3,12 @@ from unittest import mock
 
 import pytest
 import torch
-from twins import BF16, DEVICE, F32, assert_agree, both, error, gpu, kernels, randint, randn
+from twins import BF16, DEVICE, F32, assert_agree, both, error, gpu, kernels, packed, randint, randn
 
 from minidsv4.kernels import cuda
-from minidsv4.kernels.experts import Expert, experts, route
-from minidsv4.kernels.formats import E4M3, FP4_WEIGHT, WINDOW, Packed, fold_scales, pack
-from minidsv4.kernels.linear import linear, linear_float32, prepare, swiglu
+from minidsv4.kernels.experts import Expert, Router, experts, route
+from minidsv4.kernels.formats import E4M3, FP4_WEIGHT, PLAIN, WINDOW, Packed, fold_scales, pack
+from minidsv4.kernels.linear import Gating, dense, linear, linear_float32, prepare, swiglu
 
 # outputs, inputs, groups, SwiGLU limit
 PROJECTIONS = {
@@ -16,7 +16,7 @@ PROJECTIONS = {
     "wq_b": (32768, 1280, 1, None),
     "wo_a": (8192, 4096, 8, None),
     "wo_b": (5120, 8192, 1, None),
-    "w1_w3": (4608, 5120, 1, 2.0),
+    "w1_w3": (4608, 5120, 1, Gating(2.0)),
     "w2": (5120, 2304, 1, None),
 }
 FP8_INPUTS = 0.03  # rounding to three bits of mantissa costs 0.027; a SwiGLU multiplies two such results
@@ -39,7 +39,7 @@ def mean_error(actual, expected):
 
 
 @pytest.mark.parametrize("rows", [1, 37])
-@pytest.mark.parametrize(("groups", "limit"), [(1, None), (2, None), (1, 1.0), (1, math.inf)])
+@pytest.mark.parametrize(("groups", "limit"), [(1, None), (2, None), (1, Gating(1.0, 1.7, 1.0)), (1, Gating())])
 def test_linear(rows, groups, limit):
     assert_agree(*both(linear, randn(rows, groups, 96).squeeze(1), fp8_weight(80, 96, F32), limit))
 
@@ -74,7 +74,15 @@ def test_folding_scales_keeps_the_weight():
 @pytest.mark.parametrize("dtype", [F32, gpu(BF16)])
 def test_plain_weights_and_swiglu(dtype):
     assert_agree(*both(linear_float32, randn(3, 256, dtype=dtype), randn(40, 256, dtype=dtype)))
-    assert_agree(*both(swiglu, randn(3, 1400, dtype=dtype), 1.0))
+    assert_agree(*both(swiglu, randn(3, 1400, dtype=dtype), Gating(1.0, 1.7, 1.0)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("outputs", "inputs"), [(5120, 2880), (2880, 4096), (128, 96)])
+def test_dense_at_release_shapes(outputs, inputs):
+    weight, bias = (randn(outputs, inputs) / inputs**0.5).to(BF16), randn(outputs, dtype=BF16)
+    for rows in (1, 5, 16, 32):
+        assert_agree(*both(dense, randn(rows, inputs, dtype=BF16), weight, bias if rows != 5 else None))
 
 
 def chosen_experts(routes):
@@ -87,34 +95,52 @@ def chosen_experts(routes):
 @pytest.mark.parametrize(
     ("rows", "count", "per_row"), [(9, 6, 3), gpu(1, 384, 6), gpu(50, 64, 6), gpu(700, 64, 6), gpu(700, 384, 6)]
 )
-def test_route(rows, count, per_row):
-    actual, expected = both(route, randn(rows, 640), randn(count, 640) / 8, randn(count) / 4, per_row, True, 1.5)
+@pytest.mark.parametrize("kind", ["scored", "softmax", "given", "divided"])
+def test_route(rows, count, per_row, kind):
+    own, given = range(2, 5) if kind == "divided" else range(count), randint(0, 3, rows, per_row)
+    router = Router(randn(count, 640) / 8, randn(count) / 4, per_row, own, kind == "softmax", True, 1.5)
+    actual, expected = both(route, randn(rows, 640), router, given if kind == "given" else None)
     assert torch.equal(chosen_experts(actual), chosen_experts(expected))
+    assert torch.equal(actual.weight == 0, chosen_experts(expected) < 0)
     assert_agree(actual.weight, expected.weight)
 
 
 def test_a_row_of_nan_is_routed_to_distinct_experts():
     with kernels():
-        assert chosen_experts(route(randn(1, 32) * torch.nan, randn(6, 32), randn(6), 3, True, 1.5)).tolist() == [
-            [0, 1, 2]
-        ]
+        routes = route(randn(1, 32) * torch.nan, Router(randn(6, 32), randn(6), 3, range(6)))
+    assert chosen_experts(routes).tolist() == [[0, 1, 2]]
 
 
-def run_experts(rows, count, hidden, inner, per_row, dtype, favourite=0.0):
-    routed, bias = Expert(fp4_weight(count, 2 * inner, hidden), fp4_weight(count, hidden, inner)), randn(count) / 8
-    shared = Expert(fp8_weight(2 * inner, hidden, dtype), fp8_weight(hidden, inner, dtype))
-    bias[1] += favourite
+def run_experts(rows, count, hidden, inner, per_row, dtype, favourite=0.0, biased=False, plain=False):
+    """With biases, as gpt-oss has them: then no product runs between the routes and the experts."""
+    stacks = [fp4_weight(count, 2 * inner, hidden), fp4_weight(count, hidden, inner)]
+    stacks = [packed(stack.unpack(), PLAIN, dtype) if plain else stack for stack in stacks]
+    routed = Expert(*stacks, *(randn(*stack.data.shape[:2], dtype=dtype) / 4 for stack in stacks if biased))
+    router, x = (
+        Router(randn(count, 256) / 16, randn(count) / 8, per_row, range(count)),
+        randn(rows, hidden, dtype=dtype),
+    )
+    router.bias[1] += favourite
+    gating = Gating(2.0, 1.7, 1.0) if biased else Gating(2.0)
     with kernels():
-        routes = route(randn(rows, 256), randn(count, 256) / 16, bias, per_row, True, 1.5)
-    actual, expected = both(experts, randn(rows, hidden, dtype=dtype), routes, routed, shared, 2.0)
-    if rows <= 32:
-        assert_agree(actual[1], expected[1])
-    return actual[0], expected[0]
+        routes = route(randn(rows, 256), router)
+        actual = experts(x, routes, routed, gating, False)
+    with kernels(False):
+        return actual, experts(x, routes, routed, gating, False)
 
 
 @pytest.mark.parametrize("rows", [1, 40])
 def test_experts(rows):
-    assert_agree(*run_experts(rows, 5, 128, 96, 3, F32))
+    assert_agree(*run_experts(rows, 5, 128, 96, 3, F32, biased=rows == 1, plain=rows == 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 2, 4, 16, 64, 700])
+def test_experts_with_biases_and_half_a_box(rows):
+    actual, expected = run_experts(rows, 32, 2944, 2944, 4, BF16, biased=True)
+    if rows <= 64:
+        assert_agree(actual, expected)
+    assert mean_error(actual, expected) < 2 * FP8_INPUTS and error(actual, expected) < 0.08
 
 
 @pytest.mark.gpu
@@ -145,7 +171,6 @@ def test_fp4_weights_become_fp8_exactly(rows):
     weight, x = fp4_weight(2, 256, 1024), randn(rows, 1, 1024).to(E4M3).to(BF16)
     weight.scale[..., 1:] -= randint(0, 12, 2, 256, 31, dtype=torch.uint8)
     x[..., :32] = 0  # the largest block must not drown the others
-    actual = matmul(
-        x, weight, None, route(randn(rows, 32), randn(2, 32) / 6, randn(2) + torch.tensor([9, 0]).cuda(), 1, False, 1)
-    )
+    router = Router(randn(2, 32) / 6, randn(2) + torch.tensor([9, 0]).cuda(), 1, range(2))
+    actual = matmul(x, weight, None, route(randn(rows, 32), router), settled=False)
     assert_agree(actual, (x[:, 0].float() @ weight[0].unpack().T).to(BF16))

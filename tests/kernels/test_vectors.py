@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,14 +19,19 @@ from twins import (
     shuffled_pages,
 )
 
-from minidsv4.kernels.formats import COMPRESSED, INDEX, PLAIN, WINDOW, Packed
+from minidsv4.kernels.formats import COMPRESSED, INDEX, PLAIN, TAILED, WINDOW, Packed
 from minidsv4.kernels.paging import lookup
 from minidsv4.kernels.sampling import choose
-from minidsv4.kernels.streams import Mixer, add_gated, blend, collapse, mixes
-from minidsv4.kernels.vectors import Norm, normalize, read, rotate, write
+from minidsv4.kernels.streams import Mixer, add_gated, blend, collapse, collapse_by, mixes
+from minidsv4.kernels.vectors import Norm, Terms, add_up, normalize, read, rotate, write, write_heads
 from minidsv4.model.rotary import frequencies
 
 FORMATS = {"window": WINDOW, "compressed": COMPRESSED, "index": INDEX, "plain": PLAIN}
+FORMATS |= {
+    "tailed": replace(TAILED, block=32, tail=32),
+    "float32 tail": replace(TAILED, block=16, tail=16, tail_bytes=4),
+}
+FORMATS["hadamard"] = replace(INDEX, hadamard=True)
 
 
 @both_sizes
@@ -53,6 +59,8 @@ def test_the_write_kernel_rounds_like_the_reference(name):
 @both_sizes
 @pytest.mark.parametrize("name", FORMATS)
 def test_write(s, name):
+    if name == "tailed" and DEVICE == "cpu":
+        pytest.skip("Triton's interpreter truncates to bfloat16, where a GPU rounds")
     x, norm, position = randn(6, 1, s.head, dtype=s.dtype), Norm(randn(s.head), 1e-20), randint(0, 4096, 6)
     slots = torch.randperm(9, device=DEVICE)[:6].int()
 
@@ -102,12 +110,44 @@ def test_choose(vocabulary):
 @pytest.mark.parametrize("rows", [1, 19, pytest.param(1000, marks=pytest.mark.gpu)])
 def test_streams(s, rows):
     d, X = s.hidden, randn(rows, 4, s.hidden, dtype=s.dtype)
-    actual, mix = both(mixes, X, Mixer(randn(24, 4 * d) / d**0.5, randn(24), randn(3), 1e-20, 1e-6, 20))
+    actual, mix = both(mixes, X, mixer := Mixer(randn(24, 4 * d) / d**0.5, randn(24), randn(3), 1e-20, 1e-6, 20))
     assert max(map(error, actual, mix)) < 1e-4
     assert_agree(*both(collapse, X, mix.pre.contiguous(), Norm(randn(d), 1e-20)))
     assert_agree(*both(collapse, X, mix.pre.contiguous(), None))
-    terms = randn(rows, 6, d, dtype=s.dtype), randn(rows, 1, d, dtype=s.dtype)
-    for own, norm in [(terms, Norm(randn(d), 1e-20)), (terms[1:], None)]:
-        for pair in zip(*both(blend, X, own, actual, norm), strict=True):
+    own, plain = both(collapse_by, X, mixer, None)
+    assert error(own, plain) < (1e-4 if s.dtype == F32 else 6e-3)  # as the mixes
+    y, terms = randn(rows, d, dtype=s.dtype), Terms(randn(rows, 6, d, dtype=s.dtype), randn(rows, 6))
+    terms.parts[:, 2], terms.weight[:, 2] = torch.nan, 0
+    for own, norm in [(terms, Norm(randn(d), 1e-20)), (None, None)]:
+        for pair in zip(*both(blend, X, y, own, actual, norm), strict=True):
             assert_agree(*pair)
     assert_agree(*both(add_gated, X, randn(rows, 5, d, dtype=s.dtype), randn(4, d), 1e-20))
+
+
+@both_sizes
+@pytest.mark.parametrize("weighted", [False, True])
+def test_add_up(s, weighted):
+    x, terms = (
+        randn(3, s.hidden - 8, dtype=s.dtype),
+        Terms(randn(3, 4, s.hidden, dtype=s.dtype), randn(3, 4) if weighted else None),
+    )
+    for pair in zip(
+        *both(add_up, x, terms, Norm(randn(s.hidden - 8), 1e-5) if weighted else None, s.hidden), strict=True
+    ):
+        assert_agree(*pair)
+
+
+@both_sizes
+def test_write_heads(s):
+    x, position, slots = (
+        randn(5, 21, 48, dtype=s.dtype),
+        randint(0, 4096, 5),
+        torch.randperm(9, device=DEVICE)[:5].int(),
+    )
+
+    def written(x):
+        write_heads(x, position, frequencies(48, 1e4).to(DEVICE), 1.3, cache := x.new_ones(9, 2, 3, 48), slots)
+        return x[:, :15], cache
+
+    for pair in zip(*both(written, x.clone), strict=True):
+        assert_agree(*pair)

@@ -9,7 +9,7 @@ from serving import DSML, EOS, HELLO, SMALL, SMOLLM, THINKING_END
 from transformers import AutoTokenizer
 
 from minidsv4 import RequestError
-from minidsv4.configs.model import load_config
+from minidsv4.configs.files import load_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.grammar import Grammars
 from minidsv4.text.chat import ChatFormat, Parser

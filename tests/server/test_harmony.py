@@ -16,7 +16,7 @@ from serving import HELLO, QUOTE, TOKENIZER, WEATHER, serve
 from test_chat_format import ARGUMENTS, STRICT, TOOLS, prepare
 
 from minidsv4 import RequestError
-from minidsv4.configs.model import load_config
+from minidsv4.configs.files import load_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.grammar import Grammars

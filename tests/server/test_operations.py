@@ -138,7 +138,7 @@ def test_killing_the_front_end_leaves_no_engine_even_a_hung_one():
 def test_a_start_that_fails_says_why_in_one_line(guarded, tmp_path):
     for arguments, cause in [
         ([SMALL, "--port", guarded.port], "cannot listen"),
-        ([SMALL, "--tensor-parallel-size", 2], "tensor parallelism"),
+        ([SMALL, "--tensor-parallel-size", 3], "these do: 1, 2"),
         ([SMALL, "--max-model-len", "many"], "--max-model-len"),
         ([SMALL, "--port", 0, "--tokenizer", tmp_path], "tokenizer.json"),
         ([tmp_path, "--port", 0], "config.json"),

@@ -1,0 +1,76 @@
+"""`config.json` of Llama, and of gpt-oss, which builds on it."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+
+from minidsv4.configs.model import ModelConfig, Yarn, section
+
+
+class GroupedQueryConfig(ModelConfig):
+    intermediate_size: PositiveInt
+    num_key_value_heads: PositiveInt
+    yarn: Yarn | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        rope = section(raw, "rope_parameters") | (scaling := section(raw, "rope_scaling"))
+        rope["rope_type"] = scaling.get("rope_type") or rope.get("type") or rope.get("rope_type")
+        heads, width = raw.get("num_attention_heads"), raw.get("hidden_size")
+        derived = {"num_key_value_heads": heads, "yarn": rope if rope["rope_type"] == "yarn" else None}
+        if isinstance(heads, int) and isinstance(width, int) and heads > 0:
+            derived["head_dim"] = width // heads
+        return derived | {key: value for key, value in (raw | rope).items() if value is not None}
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
+        return self
+
+    def window(self, layer: int) -> int | None:
+        return None
+
+
+class LlamaConfig(GroupedQueryConfig):
+    mlp_bias: Literal[False] = False
+    rope_type: Literal["default"] = "default"
+
+    @property
+    def divided(self) -> list[int]:
+        return [self.vocab_size, self.num_key_value_heads, self.intermediate_size]
+
+
+class Mxfp4(BaseModel):
+    quant_method: Literal["mxfp4"]
+
+
+class GptOssConfig(GroupedQueryConfig):
+    rope_type: Literal["default", "yarn"]
+    rope_theta: float = 150000.0
+    attention_bias: bool = True  # type: ignore[assignment]
+    layer_types: list[Literal["sliding_attention", "full_attention"]]
+    sliding_window: PositiveInt
+    num_local_experts: PositiveInt
+    num_experts_per_tok: PositiveInt
+    swiglu_limit: PositiveFloat = 7.0
+    swiglu_alpha: float = 1.702
+    quantization_config: Mxfp4 | None = None
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> Self:
+        if len(self.layer_types) != self.num_hidden_layers or "full_attention" not in self.layer_types:
+            raise ValueError("layer_types needs a type for each layer, and a full_attention among them")
+        if self.num_experts_per_tok > self.num_local_experts:
+            raise ValueError(f"num_experts_per_tok must be between 1 and {self.num_local_experts}")
+        if self.quantization_config and (self.hidden_size % 32 or self.intermediate_size % 32):
+            raise ValueError("MXFP4 needs a hidden_size and an intermediate_size that 32 divides")
+        return self
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.layer_types[layer] == "sliding_attention" else None
+
+    @property
+    def divided(self) -> list[int]:
+        return [self.vocab_size, self.num_key_value_heads, self.num_local_experts]
