@@ -65,5 +65,7 @@ def show(kernels: list[Kernel], steps: int) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        llm = LLM(write_config(sys.argv[2] if sys.argv[2:] else "flash", Path(folder)), load_format="dummy", speculative="off")
+        llm = LLM(
+            write_config(sys.argv[2] if sys.argv[2:] else "flash", Path(folder)), load_format="dummy", speculative="off"
+        )
         show(trace_decode(llm, int(sys.argv[1]) if sys.argv[1:] else 1), 8)

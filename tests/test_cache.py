@@ -13,6 +13,7 @@ from helpers import (
     HYBRID_POOLS,
     IDS,
     MODES,
+    SMOOTH,
     TRITON,
     B,
     Job,
@@ -23,10 +24,12 @@ from helpers import (
     engine_for,
     engine_with,
     engram_rows,
+    model_of,
     plain,
     plain_engine,
     random_tokens,
     run,
+    variant,
     watch,
 )
 
@@ -58,7 +61,10 @@ HITS += [
 @pytest.mark.parametrize(("target", "pool", "mode", "page"), HITS)
 def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
     options = dict(decoder_replay=mode, block_size=page, kv_cache_tokens=4096, max_num_batched_tokens=160)
-    engine = engine_with(pool, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options)
+    model, needed = model_of(pool)
+    if target.dtype == "bfloat16":  # it flips some selections, and one flip would be half of an answer's two samples
+        model = SMOOTH if pool == "v41" else variant(model, index_topk=128)
+    engine = engine_for(model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options | needed)
 
     def cached(*prompts):
         jobs = [Job(prompt, 2) for prompt in prompts]

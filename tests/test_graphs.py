@@ -1,7 +1,10 @@
 """Capture and padding, with the real pools."""
 
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 from helpers import (
     CHECKPOINT,
     IDS,
@@ -22,10 +25,12 @@ from helpers import (
     on,
     pool_bytes,
     run,
+    variant,
     watch,
 )
 
 from minidsv4.mem_cache.translator import Space
+from minidsv4.ranks import Ranks
 
 # Steps of many sizes: with no replay rows, with a few, with only such, and with decodes alone.
 # No selection of the conformance checkpoint comes within 2e-4 of a tie in them.
@@ -121,3 +126,23 @@ def test_a_graph_equals_the_eager_step_of_the_same_padded_shape(target, mode, dt
         eager_results, eager_pool = serve()
     assert results == eager_results
     assert all(map(torch.equal, pool, eager_pool))
+
+
+@on([TRITON])
+def test_graphs_read_engram_s_tables_from_host_memory(target):
+    engine = engine_for(CHECKPOINT, target, proposals=3, engram_memory="host")
+    assert [engram.table.data.is_cpu for engram in engine.runner.model.engrams.values()] == [True, True]
+    assert_plain(engine, *JOBS)
+
+
+@on([TRITON])
+def test_graphs_replay_nccl_s_collectives(target):
+    """The drafter's logits are gathered inside its graph, so without that no proposal would be accepted."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with mock.patch("minidsv4.engine.engine.join", return_value=Ranks(0, 1, dist.new_group(backend="nccl"))):
+        engine = engine_for(variant(), target, proposals=3)
+    with mock.patch.object(dist, "all_reduce") as reduce:
+        results = assert_plain(engine, *JOBS)
+    assert engine.ranks.devices and not reduce.called  # from Python
+    assert [x.runs for x in results] == [x.runs for x in run(engine_for(CHECKPOINT, target, proposals=3), *JOBS)]
+    assert engine.counters.accepted_tokens > 0

@@ -88,7 +88,9 @@ def test_any_schedule_gives_the_plain_run(target, pool, mode, seed):
     assert_plain(engine_with(pool, target, decoder_replay=mode, **options), *jobs)
 
 
-@pytest.mark.parametrize(("target", "pool"), [FLASHINFER.param(pool) for pool in ["v41", *OTHERS, "llama"]])
+@pytest.mark.parametrize(
+    ("target", "pool"), [target.param(pool) for target in (TRITON, FLASHINFER) for pool in ["v41", *OTHERS, "llama"]]
+)
 def test_any_schedule_stays_near_the_plain_run_in_bfloat16(target, pool):
     jobs, options = case(pool, 469)
     assert_near_plain(engine_with(pool, target, dtype="bfloat16", kv_cache_dtype="bfloat16", **options), *jobs)

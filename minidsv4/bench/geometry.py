@@ -30,6 +30,9 @@ FULL_WIDTH = FLASH | dict(
     engram_num_embeddings=[2403994], num_nextn_predict_layers=0, dspark_target_layer_ids=[],
 )  # fmt: skip
 
+# Engram tables of 33 GiB, which go to host memory.
+LARGE_TABLES = FLASH | dict(engram_vocab_size=2_800_000, engram_num_embeddings=[67204742, 67213416])
+
 V4_FLASH: dict[str, Any] = dict(
     model_type="deepseek_v4", eos_token_id=1, quantization_config=dict(weight_block_size=[128, 128]),
     vocab_size=129280, hidden_size=4096, num_hidden_layers=43, max_position_embeddings=1 << 20, rms_norm_eps=1e-6,
@@ -51,11 +54,12 @@ GPT_OSS_20B: dict[str, Any] = dict(
     intermediate_size=2880, num_local_experts=32, num_experts_per_tok=4,
 )  # fmt: skip
 
-GEOMETRIES = {"flash": FLASH, "flash-384": FULL_WIDTH, "v4-flash": V4_FLASH, "gpt-oss-20b": GPT_OSS_20B}
+GEOMETRIES = {"flash": FLASH, "flash-384": FULL_WIDTH, "flash-engram": LARGE_TABLES}
+GEOMETRIES |= {"v4-flash": V4_FLASH, "gpt-oss-20b": GPT_OSS_20B}
 
 
-def write_config(name: str, folder: Path) -> str:
+def write_config(name: str, folder: Path, **changes: Any) -> str:
     """A folder that `--load-format dummy` can serve."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(GEOMETRIES[name]))
+    (folder / "config.json").write_text(json.dumps(GEOMETRIES[name] | changes))
     return str(folder)
