@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -40,6 +41,13 @@ def test_logits_with_rounded_caches(trained):
     served = prompt_logits(engine_for(folder, kv_cache_dtype="auto"), PROMPT)
     rounded, plain = ((served - forward(model, PROMPT, 0, on)[0][0]).abs().amax(1) for on in (True, False))
     assert rounded[:8].max() < 1e-3 < plain[:8].min()  # later rows may follow a value that rounded the other way
+
+
+def test_training_goes_on_from_an_export(trained, tmp_path):
+    model, folder = trained
+    with mock.patch("torch.optim.AdamW.step"), mock.patch("training.train.BALANCING", 0):
+        again = train(folder / "stories.jsonl", tmp_path, 1, 1, 2, "cpu", start=folder)
+    assert_close(forward(again, PROMPT)[0], forward(model, PROMPT)[0])
 
 
 def test_drafts(trained):

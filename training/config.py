@@ -16,6 +16,7 @@ EOS, PAD, NOISE = 1, 2, 10
 # The tokenizer decides `vocab_size` and `engram_compressed_vocab_size`.
 CONFIG: dict[str, Any] = dict(
     model_type="deepseek_v41", eos_token_id=EOS, quantization_config=dict(weight_block_size=[32, 32]),
+    default_temperature=0.5,  # at 1, so small a model makes up words
     vocab_size=2048, hidden_size=256, num_hidden_layers=8, max_position_embeddings=4096, rms_norm_eps=1e-20,
     num_attention_heads=4, head_dim=64, qk_rope_head_dim=16, q_lora_rank=128, o_lora_rank=64, o_groups=2,
     sliding_window=16, compress_ratios=[0, 2, 2, 1, 1, 1, 1, 1], kv_source_layer_ids=[1, 3],

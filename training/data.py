@@ -15,6 +15,7 @@ from training.config import EOS, PAD, SPECIAL_TOKENS
 from training.topics import is_held_out
 
 Story = dict[str, str]  # hero, request and story
+OPENING = 24  # tokens
 GRIM = re.compile(r"\b(dead|died|kill|murder|wars?\b|gun|bomb|terror|blood|naked|drug|slave)")  # these are left out
 SYSTEM_PROMPTS = ["You are a helpful assistant.", "You tell stories to children.", "Answer in a few short sentences."]
 
@@ -31,6 +32,18 @@ def read_stories(path: Path) -> tuple[list[Story], list[Story]]:
         if not GRIM.search(story["story"]):
             parts[is_held_out(story["hero"])].append(story)
     return parts
+
+
+def renamed(stories: list[Story]) -> list[Story]:
+    """Openings with any word of the corpus for the hero. True heroes can be learnt by heart; these must be copied."""
+    words = {word for story in stories for word in re.findall(r"\b[a-z]{3,10}\b", story["story"])}
+    names, copies = sorted(word for word in words if not is_held_out(word)), []
+    for story in stories * 2:
+        before, hero, after = story["request"].rpartition(f" {story['hero']}")
+        if hero and hero in (opening := story["story"][: 8 * OPENING]):
+            name = f" {random.choice(names)}"
+            copies.append(dict(request=before + name + after, story=opening.replace(hero, name)))
+    return copies
 
 
 def train_tokenizer(stories: list[Story], size: int) -> Tokenizer:
@@ -71,13 +84,14 @@ class Batches:
     """Random chats of about the same length, so that little is padding. Most have one turn."""
 
     def __init__(self, stories: list[Story], tokenizer: Tokenizer, size: int, device: str) -> None:
-        self.size, self.device = size, device
-        self.chats = {
-            turns: sorted(as_chats(stories, tokenizer, turns), key=lambda chat: len(chat.tokens)) for turns in (1, 2, 4)
-        }
+        self.device = device
+        openings = [Chat(tokens[: end + OPENING], end) for tokens, end in as_chats(renamed(stories), tokenizer)]
+        kinds = [(as_chats(stories, tokenizer, turns), -(-size // turns)) for turns in (1, 2, 4)]
+        self.kinds = [
+            (sorted(chats, key=lambda chat: len(chat.tokens)), count) for chats, count in [*kinds, (openings, 3 * size)]
+        ]
 
-    def draw(self) -> tuple[Tensor, Tensor]:
-        (turns,), quarter = random.choices(list(self.chats), [8, 2, 1]), random.randrange(4)
-        count = len(self.chats[turns])
-        alike = self.chats[turns][quarter * count // 4 : (quarter + 1) * count // 4]
-        return batch_of(random.choices(alike, k=-(-self.size // turns)), self.device)
+    def draw(self, openings: bool) -> tuple[Tensor, Tensor]:
+        [(chats, count)], quarter = random.choices(self.kinds, [8, 2, 1, 6 * openings]), random.randrange(4)
+        alike = chats[quarter * len(chats) // 4 : (quarter + 1) * len(chats) // 4]
+        return batch_of(random.choices(alike, k=count), self.device)

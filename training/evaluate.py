@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from minidsv4 import LLM, SamplingParams
 from training.corpus import distinct_trigrams
-from training.data import Chat, as_chats, read_stories
+from training.data import Chat, Story, as_chats, read_stories
 
 Prompts = list[list[int]]
 
@@ -36,6 +36,14 @@ def acceptance(folder: str, prompts: Prompts) -> None:
             print(
                 f"  {among.sum():6} proposals of worth {worth[among].mean():.2f}: {accepted[among].mean():.2f} accepted"
             )
+
+
+def topics(folder: str, stories: list[Story], prompts: Prompts) -> None:
+    llm = LLM(folder)
+    params = SamplingParams(max_tokens=40, temperature=llm.engine.config.default_temperature, seed=0)
+    answers = llm.generate(prompts, params)
+    named = [s["hero"] in a.text for s, a in zip(stories, answers, strict=False) if s["hero"] in s["request"]]
+    print(f"{sum(named)} of {len(named)} openings name the hero that was asked for")
 
 
 def speed(folder: str, prompts: Prompts, batches: list[int]) -> None:
@@ -74,13 +82,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("folder")
-    parser.add_argument("--only", choices=["acceptance", "speed", "losses"])
+    parser.add_argument("--only", choices=["acceptance", "topics", "speed", "losses"])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32, 128])
     args = parser.parse_args()
     stories, tokenizer = read_stories(args.corpus)[1][:400], Tokenizer.from_file(f"{args.folder}/tokenizer.json")
     prompts = [chat.tokens[: chat.prompt_length] for chat in as_chats(stories[:200], tokenizer)]
     if args.only in (None, "acceptance"):
         acceptance(args.folder, prompts)
+    if args.only in (None, "topics"):
+        topics(args.folder, stories, prompts)
     if args.only in (None, "speed"):
         speed(args.folder, prompts, args.batches)
     if args.only in (None, "losses"):

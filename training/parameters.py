@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from minidsv4.kernels.formats import E4M3, INDEX, WINDOW, Format, pack
+from minidsv4.kernels.formats import E4M3, INDEX, WINDOW, Format, Packed, pack
 
 Kind = Literal["float32", "bfloat16", "fp8", "fp4", "table"]
 FORMATS = {"fp8": Format("e4m3", "e8m0", 32 * 32, 1e-8), "fp4": INDEX, "table": WINDOW}
@@ -31,14 +31,15 @@ class Parameters:
         self.device, self.rounded = device, False
         self.values: dict[str, Tensor] = {}
         self.kinds: dict[str, Kind] = {}
+        self.earlier: dict[str, Tensor] = {}  # an export to start from
 
     def __call__(
         self, name: str, kind: Kind, *shape: int, mean: float | Tensor = 0, spread: float | None = None
     ) -> Tensor:
         if name not in self.values:
             spread = shape[-1] ** -0.5 if spread is None else spread
-            self.values[name] = (torch.randn(shape) * spread + mean).to(self.device).requires_grad_()
-            self.kinds[name] = kind
+            start = self._imported(name, kind, shape[0]) if self.earlier else torch.randn(shape) * spread + mean
+            self.values[name], self.kinds[name] = start.to(self.device).requires_grad_(), kind
         x = self.values[name]
         if not (self.rounded and x.requires_grad) or kind == "float32":
             return x
@@ -46,6 +47,14 @@ class Parameters:
             return straight_through(x, x.bfloat16().float())
         values = pack((_tiles(x) if kind == "fp8" else x).detach(), FORMATS[kind]).unpack()
         return straight_through(x, _untiled(values) if kind == "fp8" else values)
+
+    def _imported(self, name: str, kind: Kind, count: int) -> Tensor:
+        if "{}" in name:
+            return torch.stack([self._imported(name.format(expert), kind, 0) for expert in range(count)])
+        if kind not in FORMATS:
+            return self.earlier[name].float()
+        data, scale = (self.earlier[own].view(torch.uint8) for own in (name, name.removesuffix("weight") + "scale"))
+        return Packed(data, scale.repeat_interleave(len(data) // len(scale), 0), FORMATS[kind]).unpack()
 
     def freeze(self) -> None:
         """The tensors made so far keep the values that they have now, which spares rounding them at each use."""

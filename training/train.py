@@ -9,7 +9,8 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from minidsv4.configs.deepseek import DeepseekV41Config
@@ -74,20 +75,24 @@ def fit(model: Model, name: str, steps: int, loss_at: Callable[[float], tuple[Te
 def fit_both(model: Model, batches: Batches, steps: int, draft_steps: int) -> None:
     def model_loss(done: float) -> tuple[Tensor, Pass]:
         model.p.rounded = model.rounds_caches = done >= ROUNDED_FROM
-        return story_loss(model, *batches.draw(), replays=done >= REPLAYED_FROM)
+        return story_loss(model, *batches.draw(openings=True), replays=done >= REPLAYED_FROM)
 
     fit(model, "model", steps, model_loss)
     model.p.rounded = model.rounds_caches = True
     model.p.freeze()
-    fit(model, "drafter", draft_steps, lambda _: draft_loss(model, *batches.draw()))
+    fit(model, "drafter", draft_steps, lambda _: draft_loss(model, *batches.draw(openings=False)))
 
 
-def train(corpus: Path, folder: Path, steps: int, draft_steps: int, batch: int, device: str) -> Model:
+def train(
+    corpus: Path, folder: Path, steps: int, draft_steps: int, batch: int, device: str, start: Path | None = None
+) -> Model:
     random.seed(0)
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
     stories, held_out = read_stories(corpus)
-    tokenizer = train_tokenizer(stories, CONFIG["vocab_size"])
+    tokenizer = (
+        Tokenizer.from_file(f"{start}/tokenizer.json") if start else train_tokenizer(stories, CONFIG["vocab_size"])
+    )
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     names = dict(zip(["bos_token", "eos_token", "pad_token"], SPECIAL_TOKENS, strict=False))
@@ -97,6 +102,7 @@ def train(corpus: Path, folder: Path, steps: int, draft_steps: int, batch: int, 
     (folder / "config.json").write_text(json.dumps(config, indent=1))
 
     model = Model(DeepseekV41Config(**config), classes, device)
+    model.p.earlier = load_file(start / "model.safetensors") if start else {}
     with mock.patch.object(dispatch, "runs_kernels", lambda x: False):  # the kernels have no gradients
         fit_both(model, Batches(stories, tokenizer, batch, device), steps, draft_steps)
         if held_out:
@@ -114,5 +120,6 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=1800)
     parser.add_argument("--draft-steps", type=int, default=1200)
     parser.add_argument("--batch", type=int, default=80)
+    parser.add_argument("--start", type=Path, help="an exported model to go on from")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     train(**vars(parser.parse_args()))
