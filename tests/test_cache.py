@@ -62,8 +62,10 @@ HITS += [
 def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
     options = dict(decoder_replay=mode, block_size=page, kv_cache_tokens=4096, max_num_batched_tokens=160)
     model, needed = model_of(pool)
-    if target.dtype == "bfloat16":  # it flips some selections, and one flip would be half of an answer's two samples
+    if target.dtype == "bfloat16":
+        # A flipped selection would be all of an answer's two samples, and larger steps round their inputs to FP8.
         model = SMOOTH if pool == "v41" else variant(model, index_topk=128)
+        options["max_num_batched_tokens"] = 32
     engine = engine_for(model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options | needed)
 
     def cached(*prompts):

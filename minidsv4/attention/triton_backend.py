@@ -131,7 +131,8 @@ def _in_parts(q: Tensor, room: int, tiles: int, attend: Callable[[int, Tensor, T
 def _fits_hopper(q: Tensor, window: Reads, selected: Reads | None) -> bool:
     second = {WINDOW: COMPRESSED, TAILED: TAILED}.get(window.cache.format)
     formats = second is not None and (not selected or selected.cache.format == second)
-    return formats and (q.shape[1] % 64, q.shape[2], q.dtype) == (0, 512, torch.bfloat16) and cuda.is_hopper(q.device)
+    heads = q.shape[1] < 64 or q.shape[1] % 64 == 0
+    return formats and heads and (q.shape[2], q.dtype) == (512, torch.bfloat16) and cuda.is_hopper(q.device)
 
 
 def _attend_latent(
@@ -149,7 +150,7 @@ def _attend_latent(
         if hopper:
             arguments = q, heads, *(rotation or (None, None, 0)), sinks, out, log_mass, *first[:4], *second
             kernel = cuda.kernel("latent", TAIL=window.cache.format == TAILED)
-            return kernel((rows * heads // 64, parts), 384, 211 << 10, *arguments)
+            return kernel((rows * cdiv(heads, 64), parts), 384, 211 << 10, *arguments)
         launch(
             _latent, (rows, cdiv(heads, at_once), parts), q, sinks, out, log_mass, *first[:4], window.cache.format,
             *second, (selected or window).cache.format, heads, width, at_once, keys, num_warps=8, num_stages=1,

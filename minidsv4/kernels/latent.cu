@@ -1,5 +1,5 @@
-// Attention of one row's 64 heads over entries of 512 channels: FP8 window entries and FP4 compressed ones, or if the
-// caller sets TAIL, both kinds in FP8 blocks of 64 with a last block in bfloat16.
+// Attention of up to 64 heads of one row over entries of 512 channels: FP8 window entries and FP4 compressed ones, or if
+// the caller sets TAIL, both kinds in FP8 blocks of 64 with a last block in bfloat16.
 //
 // The third warpgroup gathers and unpacks tiles of 64 entries. The first scores them and keeps the running softmax.
 // The first two each sum up half of the channels. Block y takes every gridDim.y-th tile; block 0 also takes the sink.
@@ -81,9 +81,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
   extern __shared__ __align__(1024) u8 memory[];
   Memory& m = *(Memory*)memory;
   const int thread = threadIdx.x, group = __shfl_sync(~0u, thread / 128, 0), warp = thread / 32 % 4, lane = thread % 32;
-  const i64 first_head = blockIdx.x * 64ll, row = blockIdx.x / (heads / 64);
+  const int used = min(heads, 64);  // with fewer, the last is repeated
+  const i64 first_head = (i64)blockIdx.x * used, row = blockIdx.x / (heads / used);
   const int part = blockIdx.y, parts = gridDim.y, window_tiles = (window + 63) / 64;
-  const float sink = part ? NOTHING : sinks[first_head % heads + warp * 16 + lane / 4 + lane % 2 * 8] * LOG2E;
+  const float sink =
+      part ? NOTHING : sinks[first_head % heads + min(warp * 16 + lane / 4 + lane % 2 * 8, used - 1)] * LOG2E;
   const float frequency = lane >= 32 - pairs ? frequencies[lane - (32 - pairs)] : 0;
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -122,7 +124,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
     for (int i = thread; i < 64 * 64; i += 256)
-      copy16(m.queries + i % 64 / 8 * PANEL + tile_offset(i / 64, i % 8), queries + first_head * 1024 + i * 16);
+      copy16(m.queries + i % 64 / 8 * PANEL + tile_offset(i / 64, i % 8),
+             queries + (first_head + min(i / 64, used - 1)) * 1024 + i % 64 * 16);
     // Of a product's sums, a lane has two channels in every eight, for the heads `head` and `head + 8`.
     const int head = warp * 16 + lane / 4, t = lane % 4;
     float total[128] = {}, best[2], mass[2];
@@ -178,7 +181,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
         if (turn == turns - 1) UNROLL for (int h = 0; h < 2; h++) {
           UNROLL for (int other = 1; other < 4; other *= 2) mass[h] += __shfl_xor_sync(~0u, mass[h], other);
           m.share[head + 8 * h] = GAIN / mass[h];
-          if (log_mass) log_mass[(first_head + head + 8 * h) * parts + part] = (best[h] + log2f(mass[h])) / LOG2E;
+          if (log_mass && head + 8 * h < used)
+            log_mass[(first_head + head + 8 * h) * parts + part] = (best[h] + log2f(mass[h])) / LOG2E;
         }
       }
       meet(WEIGHED, 256);
@@ -206,7 +210,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) latent(
     UNROLL for (int i = 0; i < 16; i++)
       store_pairs(staged + i / 4 * PANEL, i % 4 * 2, total + 8 * i, share[0], share[1]);
     __syncwarp();
-    UNROLL for (int i = warp * 16; i < warp * 16 + 16; i++)
+    UNROLL for (int i = warp * 16; i < warp * 16 + 16; i++) if (i < used)
       *(uint4*)(out + ((first_head + i) * parts + part) * 1024 + group * 512 + lane * 16) =
           *(const uint4*)(staged + lane / 8 * PANEL + tile_offset(i, lane % 8));
   }

@@ -54,10 +54,12 @@ def collapse_by(X: Tensor, mixer: Mixer, norm: Norm | None) -> Tensor:
 
 
 @fused
-def blend(X: Tensor, y: Tensor, terms: Terms | None, mix: Mixes, norm: Norm | None) -> tuple[Tensor, Tensor]:
+def blend(
+    X: Tensor, y: Tensor, terms: Terms | None, mix: Mixes, norm: Norm | None, by: Mixer | None = None
+) -> tuple[Tensor, Tensor]:
     """Xⱼ ← postⱼ (y + terms) + Σᵢ combᵢⱼ Xᵢ. Also gives the new streams' collapse: the next sublayer's input."""
     X = (mix.post[..., None] * sum_of(y, terms)[:, None] + mix.comb.mT @ X.float()).to(X.dtype)
-    return X, collapse(X, mix.pre, norm)
+    return X, collapse_by(X, by, norm) if by else collapse(X, mix.pre, norm)
 
 
 @fused

@@ -1,10 +1,10 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment,var-annotated"
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from minidsv4.kernels.launch_triton import begin, launch, padded
+from minidsv4.kernels.launch_triton import begin, cdiv, launch, padded
 from minidsv4.kernels.linear_triton import partial_products, sum_of_parts
 from minidsv4.kernels.streams import Mixer, Mixes
 from minidsv4.kernels.vectors import Norm, Terms
@@ -77,13 +77,17 @@ def collapse_by(X: Tensor, mixer: Mixer, norm: Norm | None) -> Tensor:
 
 @triton.jit
 def _blend(
-    X, plain, parts, factors, pre, post, comb, weight, eps, out, collapsed,
+    X, plain, parts, factors, pre, post, comb, weight, eps, fn, out, collapsed,
     N: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    channel = tl.arange(0, SPAN)
-    real, x = channel < WIDTH, tl.zeros((SPAN,), tl.float32)
+    """With a mixer's `fn`, programs share a row's channels out, and leave what `_collapse` needs in `collapsed`."""
+    channel, output = tl.program_id(1) * SPAN + tl.arange(0, SPAN), tl.arange(0, N)
+    real, x, rows_of_fn = channel < WIDTH, tl.zeros((SPAN,), tl.float32), ()
     if weight is not None:
         gain = tl.load(weight + channel, real, 0)
+    if fn is not None:
+        for j in tl.static_range(N):
+            rows_of_fn += (tl.load(fn + (output[:, None] * N + j) * WIDTH + channel[None, :], real[None, :], 0),)
     row, streams, results = begin(), (), ()
     y = sum_of(plain, parts, factors, row, channel, WIDTH, COUNT, WIDTH)
     for i in tl.static_range(N):
@@ -96,17 +100,31 @@ def _blend(
         x += tl.load(pre + row * N + j) * results[j]
     for j in tl.static_range(N):  # last, since no load may pass a store
         tl.store(out + (row * N + j) * WIDTH + channel, results[j], real)
-    if weight is not None:
-        x = normalized(x, gain, eps, WIDTH)
-    tl.store(collapsed + row * WIDTH + channel, x, real)
+    if fn is None:
+        if weight is not None:
+            x = normalized(x, gain, eps, WIDTH)
+        tl.store(collapsed + row * WIDTH + channel, x, real)
+    else:
+        products, squares = tl.zeros((N, SPAN), tl.float32), tl.zeros((SPAN,), tl.float32)
+        for j in tl.static_range(N):
+            v = results[j].to(tl.float32)
+            products, squares = products + rows_of_fn[j] * v[None, :], squares + v * v
+        partial = collapsed + (row * tl.num_programs(1) + tl.program_id(1)) * 32
+        tl.store(partial + output, tl.sum(products, 1))
+        tl.store(partial + N, tl.sum(squares))
 
 
-def blend(X: Tensor, y: Tensor, terms: Terms | None, mix: Mixes, norm: Norm | None) -> tuple[Tensor, Tensor]:
-    (rows, n, d), (weight, eps) = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0)
-    results = torch.empty_like(X), X.new_empty(rows, d)
-    sizes = n, d, terms.parts.shape[1] if terms else 0, padded(d)
-    launch(_blend, (rows,), X, y, *(terms or (None, None)), *mix, weight, eps, *results, *sizes, num_warps=16)
-    return results
+def blend(
+    X: Tensor, y: Tensor, terms: Terms | None, mix: Mixes, norm: Norm | None, by: Mixer | None = None
+) -> tuple[Tensor, Tensor]:
+    (rows, n, d), (weight, eps), out = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0), torch.empty_like(X)
+    inputs, sizes = (X, y, *(terms or (None, None)), *mix), (n, d, terms.parts.shape[1] if terms else 0)
+    if by and rows <= 256:  # more rows would read `fn` too often
+        partial = X.new_empty(rows, cdiv(d, 128), 32, dtype=torch.float32)
+        launch(_blend, partial.shape[:2], *inputs, None, eps, by.fn, out, partial, *sizes, 128, num_warps=1)
+        return out, collapse(out, partial, norm, by)
+    launch(_blend, (rows,), *inputs, weight, eps, None, out, x := X.new_empty(rows, d), *sizes, padded(d), num_warps=16)
+    return out, collapse_by(out, by, norm) if by else x
 
 
 @triton.jit

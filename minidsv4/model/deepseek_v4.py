@@ -32,10 +32,11 @@ class Compressor(v41.Compressor):
         self.norms = [w.norm(f"{name}.norm", width) for name, width in widths.items()]
 
     def write(self, x: Tensor, frequencies: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
-        parts = self.averaged(x, batch, pool).split([len(norm.weight) for norm in self.norms], 1)
-        groups = batch.groups[self.ratio]
+        mean, stored = self.averaged(x, batch, pool)
+        parts, groups = mean.split([len(norm.weight) for norm in self.norms], 1), batch.groups[self.ratio]
         for c, norm, caches in zip(parts, self.norms, (pool.entries, pool.index_keys), strict=False):
             write(c[:, None], norm, groups.start, frequencies, caches[self.layer], groups.slot)
+        stored()
 
 
 class Attention(v41.Attention):

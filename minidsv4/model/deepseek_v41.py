@@ -21,8 +21,8 @@ from minidsv4.kernels.formats import COMPRESSED, INDEX, WINDOW, Packed
 from minidsv4.kernels.groups import average
 from minidsv4.kernels.indexer import Candidates, select
 from minidsv4.kernels.linear import Gating, linear, linear_float32
-from minidsv4.kernels.streams import Mixer, Mixes, blend, collapse, collapse_by, mixes
-from minidsv4.kernels.vectors import Norm, Terms, normalize, write
+from minidsv4.kernels.streams import Mixer, blend, collapse, collapse_by, mixes
+from minidsv4.kernels.vectors import Norm, normalize, write
 from minidsv4.mem_cache.pools import DeepseekKVPool, Formats, PoolLayout
 from minidsv4.mem_cache.translator import Space
 from minidsv4.model.base import Hidden, Model
@@ -59,22 +59,24 @@ class Compressor:
         self.wk = w.dense(D, {"indexer.wk": c.index_head_dim})
         self.k_norm = w.norm("indexer.k_norm", c.index_head_dim)
 
-    def averaged(self, x: Tensor, batch: Batch, pool: DeepseekKVPool) -> Tensor:
+    def averaged(self, x: Tensor, batch: Batch, pool: DeepseekKVPool) -> tuple[Tensor, Callable[[], object]]:
+        """Also gives a wait for the states of unfinished groups to be stored."""
         raw, groups = linear_float32(x, self.wkv), batch.groups[self.ratio]
         if self.ratio == 1:
-            return raw
+            return raw, lambda: None
         kept, pages = pool.states[self.layer], pool.translator.states(batch.request, pool.ring)
         c, states = average(
             raw.view(len(x), 2, -1), self.ratio, self.ape, self.overlaps, batch.position, groups, kept, pages
         )
-        kept[groups.state_slot] = states
-        return c
+        return c, beside(Tensor.index_put_, kept, (groups.state_slot,), states)
 
     def write(self, x: Tensor, frequencies: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
-        c, groups = normalize(self.averaged(x, batch, pool), self.norm), batch.groups[self.ratio]
+        mean, stored = self.averaged(x, batch, pool)
+        c, groups = normalize(mean, self.norm), batch.groups[self.ratio]
         write(c[:, None], None, groups.start, frequencies, pool.entries[self.layer], groups.slot)
         key = linear_float32(c.to(x.dtype), self.wk)
         write(key[:, None], self.k_norm, groups.start, frequencies, pool.index_keys[self.layer], groups.slot)
+        stored()
 
 
 class Indexer:
@@ -182,11 +184,6 @@ class Entrance(NamedTuple):
     norm: Norm | None
     own: Mixer | None = None
 
-    def after(self, X: Tensor, y: Tensor, terms: Terms | None, mix: Mixes) -> tuple[Tensor, Tensor]:
-        """X with a sublayer's output blended in, and x."""
-        X, x = blend(X, y, terms, mix, None if self.own else self.norm)
-        return X, collapse_by(X, self.own, self.norm) if self.own else x
-
     def read(self, X: Tensor, pre: Tensor) -> Tensor:
         return collapse_by(X, self.own, self.norm) if self.own else collapse(X, pre, self.norm)
 
@@ -203,11 +200,11 @@ class Layer:
         """Gives X, the following input, and the last `pre`."""
         mixing = beside(mixes, X, self.hc_attn)
         y, selection = self.attn(x, selection, batch, pool)
-        X, x = self.ffn_entrance.after(X, y, None, mixing())
+        X, x = blend(X, y, None, mixing(), *self.ffn_entrance)
         mixing = beside(mixes, X, self.hc_ffn)
         common, terms = self.ffn(x, batch.tokens[:, 0])
         assert common is not None
-        X, x = following.after(X, common, terms, mix := mixing())
+        X, x = blend(X, common, terms, mix := mixing(), *following)
         return X, x, mix.pre, selection
 
 

@@ -69,6 +69,12 @@ def test_latent_at_release_shapes(name, formats, rows, window, selected):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "heads"), [(1, 8), (200, 8), (3, 32), (3, 128)])
+def test_latent_with_other_counts_of_heads(rows, heads):
+    check_latent("triton", BF16, RELEASE._replace(heads=heads), rows, 128, 512, "v41")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "pairs"), [(1, 32), (200, 32), (3, 8)])
 def test_rotation_within_the_kernel_equals_rotation_around_it(rows, pairs):
     q, turn = randn(rows, 64, 512, dtype=BF16) * 2, (randint(0, 1 << 20, rows), randn(pairs).abs())

@@ -121,6 +121,9 @@ def test_streams(s, rows):
     for own, norm in [(terms, Norm(randn(d), 1e-20)), (None, None)]:
         for pair in zip(*both(blend, X, y, own, actual, norm), strict=True):
             assert_agree(*pair)
+    (streams, own), (plain_streams, plain) = both(blend, X, y, terms, actual, Norm(randn(d), 1e-20), mixer)
+    assert_agree(streams, plain_streams)
+    assert error(own, plain) < (1e-4 if s.dtype == F32 else 6e-3)
     assert_agree(*both(add_gated, X, randn(rows, 5, d, dtype=s.dtype), randn(4, d), 1e-20))
 
 
