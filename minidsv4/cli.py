@@ -21,8 +21,8 @@ def add_flags(parser: argparse.ArgumentParser, options: type[BaseModel]) -> None
     for name, field in options.model_fields.items():
         flag = "--" + name.replace("_", "-")
         text = f"{field.description}" + ("" if field.default is None else f" (default: {field.default})")
-        if field.is_required():
-            parser.add_argument(name, metavar=name.upper(), help=field.description)
+        if name == "model":
+            parser.add_argument(name, nargs="?", metavar="MODEL", help=text)
         elif field.annotation is bool:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from minidsv4.configs.hub import BUNDLED
 from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.engine import Engine
@@ -17,7 +18,7 @@ from minidsv4.text.transcript import Completion, Transcript
 class LLM:
     """`options` are the engine flags of `minidsv4 serve`, spelled with underscores. Not thread-safe."""
 
-    def __init__(self, model: str, **options: Any) -> None:
+    def __init__(self, model: str = BUNDLED, **options: Any) -> None:
         try:
             settings = EngineOptions(model=str(model), **options)
         except ValidationError as error:

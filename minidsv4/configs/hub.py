@@ -5,6 +5,7 @@ from pathlib import Path
 
 from minidsv4.errors import StartupError
 
+BUNDLED = "minidsv4-stories"  # the model inside the package
 CONFIG_FILES = ["config.json", "generation_config.json"]
 SMALL_FILES = ["*.json", "*.jinja"]
 WEIGHT_FILES = ["model*.safetensors"]
@@ -15,6 +16,8 @@ def locate(name: str, patterns: list[str]) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
+    if name == BUNDLED:
+        return Path(__file__).parents[1] / "stories"
     if folder.exists() or folder.is_absolute() or name.startswith("."):
         raise StartupError(f"{name} is not a folder")
     return _download(name, tuple(patterns))

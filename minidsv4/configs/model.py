@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveInt, field_validator
 
 from minidsv4.errors import StartupError
 
@@ -29,6 +29,7 @@ class ModelConfig(BaseModel):
     attention_bias: Literal[False] = False
     tie_word_embeddings: bool = False
     eos_token_id: list[int] = []
+    default_temperature: NonNegativeFloat = 1.0  # this project's own key: for HTTP requests that give none
 
     @field_validator("eos_token_id", mode="before")
     @classmethod

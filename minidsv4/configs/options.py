@@ -4,13 +4,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from minidsv4.configs.hub import BUNDLED
+
 ReplayMode = Literal["bounded", "exact", "off"]
 
 
 class EngineOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: str = Field(description="a checkpoint folder or a Hugging Face id")
+    model: str = Field(BUNDLED, description="a checkpoint folder or a Hugging Face id")
     tokenizer: str | None = Field(None, description="a folder or id to take the tokenizer from instead")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA if there is one")
     dtype: Literal["auto", "bfloat16", "float32"] = Field(

@@ -122,6 +122,8 @@ def parse(data: bytearray, kind: type[bodies.Body], served: Served) -> bodies.Bo
         raise RequestError(f"the body is not valid JSON: {error}") from None
     body = validated(kind, content)
     served.check_name(body.model or served.name)
+    if isinstance(body, bodies.GenerationBody) and "temperature" not in body.model_fields_set:
+        return body.model_copy(update={"temperature": served.temperature})
     return body
 
 

@@ -33,6 +33,7 @@ class Served:
     limits: Limits
     tokenizer: Tokenizer
     chat: ChatFormat
+    temperature: float  # the default
 
     def check_name(self, name: str) -> None:
         if name != self.name:

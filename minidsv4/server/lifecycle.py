@@ -62,7 +62,8 @@ async def _serve(engine: EngineOptions, client: EngineClient, listener: socket.s
         return 0
     limits, config = starting.result()
     chat = ChatFormat(tokenizer, config.model_type, limits.max_model_len)
-    served = Served(options.served_model_name or engine.model, engine.model, limits, tokenizer, chat)
+    name = options.served_model_name or engine.model
+    served = Served(name, engine.model, limits, tokenizer, chat, config.default_temperature)
     metrics = Metrics(client)
     settings = uvicorn.Config(
         create_app(served, client, metrics),
