@@ -48,11 +48,14 @@ with (
 engine, pool = llm.engine, llm.engine.runner.pool
 engine.scheduler.budget = None  # random proposals are never accepted
 served(local(llm, 3))
-free, total = torch.cuda.mem_get_info()
+(free, total), reserved = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
 plan, cache = (
     make_plan(engine.options, engine.config, total),
     sum(x.nbytes for own in pool.buffers.values() for x in own),
 )
 compare("weights, GiB", held[0] / GIB, plan.weights / GIB)
-compare("all but the cache, GiB", (total - free - cache) / GIB, (plan.weights + plan.step) / GIB)
+compare("with step and graphs, GiB", (reserved - cache) / GIB, (plan.weights + plan.step) / GIB)
 compare("cache, thousands of tokens", pool.layout.pages[Space.FULL] * pool.page_size / 1e3, plan.tokens / 1e3)
+compare("all in use, GiB", (total - free) / GIB, total * engine.options.gpu_memory_utilization / GIB)
+print(f"of which {(total - free - reserved) / GIB:.2f} GiB are CUDA's and NCCL's own")
+dist.destroy_process_group()

@@ -72,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     serving = commands.add_parser("serve", help="serve a model over HTTP")
     add_flags(serving, ServerOptions)
     add_flags(serving, EngineOptions)
-    serving.set_defaults(run=serve, api_key=os.environ.get("MINIDSV4_API_KEY"))
+    serving.set_defaults(run=serve, host=os.environ.get("MINIDSV4_HOST"), api_key=os.environ.get("MINIDSV4_API_KEY"))
 
     planning = commands.add_parser("plan", help="say what a model needs, from its config alone")
     planning.add_argument("--gpu-memory", type=float, default=79.1, help="GiB of each GPU (default: an H100's 79.1)")

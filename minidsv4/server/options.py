@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 class ServerOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    host: str = Field("127.0.0.1", description="the address to listen on")
+    host: str = Field("127.0.0.1", description="the address to listen on; also read from MINIDSV4_HOST")
     port: int = Field(8000, ge=0, le=65535, description="0 picks a free one")
     api_key: str | None = Field(None, min_length=1, description="require this key; also read from MINIDSV4_API_KEY")
     served_model_name: str | None = Field(None, description="the name that clients use, in place of MODEL")

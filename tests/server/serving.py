@@ -91,7 +91,8 @@ class Server:
 @contextlib.contextmanager
 def serve(*flags, model=SMALL, **environment):
     flags += tuple(f"--{name.replace('_', '-')}={value}" for name, value in SMALL_OPTIONS.items() if model == SMALL)
-    command = [*COMMAND, "serve", str(model), "--port", "0", "--served-model-name", "tiny", *map(str, flags)]
+    named = [str(model), "--served-model-name", "tiny"] if model else []
+    command = [*COMMAND, "serve", *named, "--port", "0", *map(str, flags)]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=ENVIRONMENT | environment) as process,
