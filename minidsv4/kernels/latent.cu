@@ -1,5 +1,5 @@
-// Attention of up to 64 heads of one row over entries of 512 channels: FP8 window entries and FP4 compressed ones, or if
-// the caller sets TAIL, both kinds in FP8 blocks of 64 with a last block in bfloat16.
+// Attention of up to 64 heads of one row over entries of 512 channels: FP8 window entries and FP4 compressed ones, or
+// if the caller sets TAIL, both kinds in FP8 blocks of 64 with a last block in bfloat16.
 //
 // The third warpgroup gathers and unpacks tiles of 64 entries. The first scores them and keeps the running softmax.
 // The first two each sum up half of the channels. Block y takes every gridDim.y-th tile; block 0 also takes the sink.
@@ -54,7 +54,8 @@ DEVICE void unpack(const Share& share, u8* tile, int key, int quarter, int half)
           unpack_e2m1(words[w], pair_product(factors[w / 2], pair_of_exponent(127 + 118)), pairs + 4 * w);
       } else if (TAIL && half && i == 3) {
         const u32 more[] = {share.more[k].x, share.more[k].y, share.more[k].z, share.more[k].w};
-        UNROLL for (int w = 0; w < 8; w++) pairs[w] = pair_product((w < 4 ? words : more)[w % 4], pair_of_exponent(119));
+        UNROLL for (int w = 0; w < 8; w++)
+          pairs[w] = pair_product((w < 4 ? words : more)[w % 4], pair_of_exponent(119));
       } else {
         UNROLL for (int w = 0; w < 4; w++)
           unpack_e4m3(words[w], pair_of_exponent(share.scale[k][i] + 112), pairs + 2 * w);

@@ -7,9 +7,9 @@
 // A block has its multiprocessor's shared memory to itself, and fills it while the kernels before it still run. It lets
 // the next kernel start only after they have ended. So routes are `settled` once another product has run.
 //
-// Set by the caller: the SPREAD, in bytes of input for each byte of a weight row; whether that row ends with a HALF_BOX;
-// ROWS; STAGES; BOXES of 128 bytes a weight row, in a stage; the WIDTH of multiplying warps side by side, while the rest
-// share out the channels; SLABS of 16 weight rows, for each warp.
+// Set by the caller: the SPREAD, in bytes of input for each byte of a weight row; whether that row ends with a
+// HALF_BOX; ROWS; STAGES; BOXES of 128 bytes a weight row, in a stage; the WIDTH of multiplying warps side by side,
+// while the rest share out the channels; SLABS of 16 weight rows, for each warp.
 
 constexpr int WARPS = 8, DEPTH = WARPS / WIDTH, THREADS = 32 * WARPS, OUTPUTS = 16 * SLABS * WIDTH;
 constexpr bool FP8 = SPREAD == 2, FP4 = SPREAD == 4;
