@@ -47,7 +47,7 @@ def load(
     """On the meta device: as for a GPU, but only the shapes, and from the config alone."""
     gpu, hollow, architecture = device.type != "cpu", device.type == "meta", ARCHITECTURES[config.model_type]
     if device.type == "cuda" and (obstacle := config.gpu_obstacle(torch.cuda.get_device_capability())):
-        raise StartupError(f"the model cannot run on this GPU: {obstacle}")
+        raise StartupError(f"the model cannot run on this GPU: {obstacle}; pass --device cpu")
     dtype = getattr(torch, options.dtype if options.dtype != "auto" else "bfloat16" if gpu else "float32")
     cache_dtype = getattr(torch, options.kv_cache_dtype, dtype)
     name = options.attention_backend if options.attention_backend != "auto" else "triton" if gpu else "torch"
