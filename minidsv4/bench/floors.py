@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Callable
-from typing import Any
 from unittest import mock
 
 import torch
@@ -13,7 +12,7 @@ from minidsv4.engine.runner import Runner
 from minidsv4.kernels.experts import Router, Routes, route
 from minidsv4.model.deepseek_v41 import DeepseekV41
 from minidsv4.model.experts import Experts
-from minidsv4.model.footprint import experts_of, read_whole
+from minidsv4.model.footprint import experts_of, read_bytes, read_whole
 
 
 def _seconds(operation: Callable[[], object]) -> float:
@@ -32,10 +31,6 @@ def measure_ceilings() -> tuple[float, float]:
     return 2 * source.nbytes / _seconds(lambda: target.copy_(source)), 2 * 8192**3 / _seconds(lambda: a @ b.T)
 
 
-def _bytes(part: Any) -> int:
-    return sum(weight.nbytes for weight in read_whole(part))
-
-
 def distinct_experts(runner: Runner, work: Callable[[], object], steps: int) -> dict[Experts, float]:
     """For each layer: the median over the last `steps` of `work`, which runs without graphs."""
     counts: dict[int, list[Tensor]] = {}
@@ -52,8 +47,8 @@ def distinct_experts(runner: Runner, work: Callable[[], object], steps: int) -> 
 
 
 def decode_bytes(runner: Runner, distinct: dict[Experts, float]) -> float:
-    drafter = _bytes([runner.drafter, runner.model.vocabulary]) if runner.drafter else 0
-    return _bytes(runner.model) + drafter + sum(count * layer.expert_bytes for layer, count in distinct.items())
+    drafter = read_bytes([runner.drafter, runner.model.vocabulary]) if runner.drafter else 0
+    return read_bytes(runner.model) + drafter + sum(count * layer.expert_bytes for layer, count in distinct.items())
 
 
 def prefill_work(model: DeepseekV41, rows: int) -> tuple[float, float]:
@@ -64,4 +59,5 @@ def prefill_work(model: DeepseekV41, rows: int) -> tuple[float, float]:
     products += len(front) * c.num_experts_per_tok * 3 * c.hidden_size * c.moe_intermediate_size
     selected = [min(c.index_topk, rows // c.ratio(layer)) if c.ratio(layer) else 0 for layer in range(c.cut)]
     products += 2 * (c.cut * c.sliding_window + sum(selected)) * c.num_attention_heads * c.head_dim
-    return 2.0 * rows * products, _bytes(back) + sum(c.n_routed_experts * layer.ffn.expert_bytes for layer in back)
+    routed = sum(c.n_routed_experts * layer.ffn.expert_bytes for layer in back)
+    return 2.0 * rows * products, read_bytes(back) + routed

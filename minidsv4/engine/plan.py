@@ -10,7 +10,7 @@ from minidsv4.engine.capacity import GPU_HEADROOM_BYTES, choose_load, choose_roo
 from minidsv4.engine.cluster import local_ranks
 from minidsv4.engine.loading import load
 from minidsv4.errors import StartupError
-from minidsv4.model.footprint import experts_of, held_bytes, read_whole
+from minidsv4.model.footprint import experts_of, held_bytes, read_bytes
 from minidsv4.ranks import Ranks
 
 GIB, META = 2**30, torch.device("meta")
@@ -42,7 +42,7 @@ def make_plan(options: EngineOptions, config: ModelConfig, gpu_bytes: float) -> 
     probe = probe_pool(options, loaded, most, META)
     step = STEP_BYTES * most.rows * config.hidden_size + GPU_HEADROOM_BYTES
     step += probe.translator.tables.nbytes * (2 + probe.page_size) // 2
-    read = sum(x.nbytes for x in read_whole(loaded.model))
+    read = read_bytes(loaded.model)
     read += sum(-(-layer.router.per_row // size) * layer.expert_bytes for layer in experts_of(loaded.model))
     spare = int(gpu_bytes * options.gpu_memory_utilization) - weights - step
     try:

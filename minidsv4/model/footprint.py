@@ -33,5 +33,9 @@ def read_whole(root: Any) -> list[Tensor]:
     return [part for part in parts_of(root, NOT_READ_WHOLE) if isinstance(part, Tensor)]
 
 
+def read_bytes(root: Any) -> int:
+    return sum(weight.nbytes for weight in read_whole(root))
+
+
 def experts_of(root: Any) -> list[Experts]:
     return [part for part in parts_of(root, ["model"]) if isinstance(part, Experts)]
