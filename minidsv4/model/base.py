@@ -1,7 +1,7 @@
 """What the engine needs of a model."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
@@ -20,7 +20,7 @@ class Model(ABC, Generic[Pool]):
     vocabulary: Vocabulary
     history = 1  # how many tokens a row must carry
     unused_tensors = ""  # a pattern for those that a checkpoint may hold besides
-    aliases: dict[str, str] = {}  # patterns for other spellings of its tensors' names
+    aliases: ClassVar[dict[str, str]] = {}  # patterns for other spellings of its tensors' names
 
     @abstractmethod
     def create_pool(self, layout: PoolLayout, draft_layers: int) -> Pool: ...

@@ -6,7 +6,7 @@ Ranks divide the heads, with their output groups. Each computes the entries and 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -210,7 +210,7 @@ class Layer:
 
 class DeepseekV41(Model[DeepseekKVPool]):
     unused_tensors = r"(vision|aligner)\..*|image_.*|.*\.gate\.bias_vl"
-    aliases = {r"markov_head\.markov_w1": "markov_head.embed", r"markov_head\.markov_w2": "markov_head.head"}
+    aliases: ClassVar = {r"markov_head\.markov_w1": "markov_head.embed", r"markov_head\.markov_w2": "markov_head.head"}
     tap_offset = 0  # a tap is the input of the layer that many after the one named
 
     def __init__(self, w: Weights, c: DeepseekV41Config, backend: AttentionBackend) -> None:
