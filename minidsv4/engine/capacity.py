@@ -34,15 +34,11 @@ class Room(NamedTuple):
 
 
 def choose_load(options: EngineOptions, device: torch.device, loaded: Loaded) -> Load:
-    (requests, rows), positions = (
-        (32, 1024) if device.type == "cpu" else (128, 8192),
-        loaded.config.max_position_embeddings,
-    )
+    requests, rows = (32, 1024) if device.type == "cpu" else (128, 8192)
+    positions, block = loaded.config.max_position_embeddings, loaded.drafter.block if loaded.drafter else 0
     rows = options.max_num_batched_tokens or max(rows, options.max_num_seqs or 0)
     length = options.max_model_len or min(positions, options.kv_cache_tokens or positions)
-    return Load(
-        min(options.max_num_seqs or requests, rows), rows, length, loaded.drafter.block if loaded.drafter else 0
-    )
+    return Load(min(options.max_num_seqs or requests, rows), rows, length, block)
 
 
 def probe_pool(options: EngineOptions, loaded: Loaded, load: Load, device: torch.device) -> BaseSWAKVPool:

@@ -36,7 +36,7 @@ class HttpServer(uvicorn.Server):
 
 def run(engine: EngineOptions, options: ServerOptions) -> int:
     """Serves until a signal comes or the engine fails, and gives the exit status."""
-    checked_config(engine)  # once, and not by each rank
+    checked_config(engine)  # so that a refusal comes at once, and not from every rank
     try:  # before the model loads, which can take minutes
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         listener = socket.create_server((options.host, options.port), family=family)
