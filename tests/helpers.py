@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import random
 import tempfile
 from collections import Counter
@@ -357,6 +358,8 @@ def assert_near_plain(engine, *jobs):
     """For bfloat16, which flips some choices: compares the typical logprob, up to the first token that differs."""
     results, errors = run(engine, *jobs), []
     for job, result in zip(jobs, results, strict=True):
+        assert all(math.isfinite(x.logprob) for x in result.prompt_logprobs + result.logprobs)  # no junk was read
+        assert result.finish_reason or job.aborts is not None
         reference = plain(job, engine.options.model, engine.options.decoder_replay)
         same = len([*itertools.takewhile(bool, map(int.__eq__, result.tokens, reference.tokens))])
         own, other = (x.prompt_logprobs + x.logprobs[: same + 1] for x in (result, reference))

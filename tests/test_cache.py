@@ -1,5 +1,6 @@
-"""Pages, the prefix cache and preemption."""
+"""Pages, the prefix cache and preemption: on a CPU, and on a GPU with each backend and with graphs."""
 
+import functools
 import random
 from unittest import mock
 
@@ -12,7 +13,6 @@ from helpers import (
     FLASHINFER,
     HYBRID_POOLS,
     IDS,
-    MODES,
     SMOOTH,
     TRITON,
     B,
@@ -25,7 +25,6 @@ from helpers import (
     engine_with,
     engram_rows,
     model_of,
-    plain,
     plain_engine,
     random_tokens,
     run,
@@ -37,41 +36,56 @@ from minidsv4.mem_cache.manager import CacheManager
 from minidsv4.mem_cache.translator import Space
 
 PAGE = 4  # of `engine_for`
-every_pool = pytest.mark.parametrize("pool", HYBRID_POOLS)
 
 
-@pytest.mark.parametrize(("pool", "mode"), [("v41", "off"), *((pool, "bounded") for pool in HYBRID_POOLS)])
-def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(pool, mode):
+def everywhere(names, cases, cpu_only=()):
+    params = [target.param(*case) for target in (CPU, CUDA_TORCH, TRITON, FLASHINFER) for case in cases]
+    return pytest.mark.parametrize(f"target, {names}", params + [CPU.param(*case) for case in cpu_only])
+
+
+def each_pool(*more):
+    return [(pool, *more) for pool in HYBRID_POOLS]
+
+
+@functools.cache
+def smooth(pool):
+    return SMOOTH if pool == "v41" else variant(model_of(pool)[0], index_topk=128)
+
+
+def precise_engine(target, pool, **options):
+    """In bfloat16, a flipped selection would be much of a short answer's samples, so those models select nothing."""
+    model, needed = model_of(pool)
+    model = model if target.dtype == "float32" else smooth(pool)
+    return engine_for(model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options | needed)
+
+
+def serve(engine, *jobs):
+    return (assert_plain if engine.options.dtype == "float32" else assert_near_plain)(engine, *jobs)
+
+
+@everywhere("pool, mode", each_pool("bounded"), cpu_only=[("v41", "off")])
+def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(target, pool, mode):
     # Without the prefix cache, a page that slides out is free at once, and so becomes NaN.
     tight = dict(
         block_size=4 if pool == "v4" else 2, kv_cache_tokens=64, max_num_batched_tokens=13, enable_prefix_caching=False
     )
-    engine = engine_with(pool, decoder_replay=mode, proposals=B, overlap=True, **tight)
-    assert_plain(engine, Job(IDS[:30], 16), Job(IDS[30:41], 16), Job(IDS[50:80], 8))
+    engine = precise_engine(target, pool, decoder_replay=mode, proposals=B, overlap=True, **tight)
+    serve(engine, Job(IDS[:30], 16), Job(IDS[30:41], 16), Job(IDS[50:80], 8))
 
 
-HITS = [CPU.param("v41", "off", 2), CPU.param("v41", "off", 16)]
-HITS += [
-    t.param(pool, "bounded", 128 if pool == "v4-128" else 16)
-    for t in (CPU, CUDA_TORCH, TRITON, FLASHINFER)
-    for pool in [*HYBRID_POOLS, "v4-128"]
-]
-
-
-@pytest.mark.parametrize(("target", "pool", "mode", "page"), HITS)
+@everywhere(
+    "pool, mode, page",
+    [*each_pool("bounded", 16), ("v4-128", "bounded", 128)],
+    cpu_only=[("v41", "off", 2), ("v41", "off", 16)],
+)
 def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
-    options = dict(decoder_replay=mode, block_size=page, kv_cache_tokens=4096, max_num_batched_tokens=160)
-    model, needed = model_of(pool)
-    if target.dtype == "bfloat16":
-        # A flipped selection would be all of an answer's two samples, and larger steps round their inputs to FP8.
-        model = SMOOTH if pool == "v41" else variant(model, index_topk=128)
-        options["max_num_batched_tokens"] = 32
-    engine = engine_for(model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options | needed)
+    rows = 160 if target.dtype == "float32" else 32  # larger steps in bfloat16 round their inputs to FP8
+    engine = precise_engine(
+        target, pool, decoder_replay=mode, block_size=page, kv_cache_tokens=4096, max_num_batched_tokens=rows
+    )
 
     def cached(*prompts):
-        jobs = [Job(prompt, 2) for prompt in prompts]
-        results = (assert_plain if target.dtype == "float32" else assert_near_plain)(engine, *jobs)
-        return [result.cached_tokens for result in results]
+        return [result.cached_tokens for result in serve(engine, *(Job(prompt, 2) for prompt in prompts))]
 
     first, other = random_tokens(140, 1), random_tokens(40, 2)
     rerun = W if mode == "bounded" and pool.startswith("v4") else 1
@@ -80,23 +94,23 @@ def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
     assert cached(*(first[:k] + random_tokens(W, 100 + k) for k in forks)) == [k // page * page for k in forks]
 
 
-@every_pool
-def test_a_hit_falls_back_to_a_boundary_that_still_has_its_window(pool):
-    engine = engine_with(pool, decoder_replay="off")
+@everywhere("pool", each_pool())
+def test_a_hit_falls_back_to_a_boundary_that_still_has_its_window(target, pool):
+    engine = precise_engine(target, pool, decoder_replay="off")
     run(engine, Job(IDS[:41], 1))
     window = engine.cache.spaces[Space.WINDOW]
     pages = [page for (space, _), page in window.page_of.items() if space == Space.WINDOW]
     window.evictable.move_to_end(pages[8], last=False)  # that of positions 32 to 35
     for page in [window.allocate() for _ in range(len(window.free) + 1)]:
         window.release(page)
-    assert assert_plain(engine, Job(IDS[:41]))[0].cached_tokens == 32
+    assert serve(engine, Job(IDS[:41]))[0].cached_tokens == 32
 
 
-@pytest.mark.parametrize(("pool", "overlap"), [("v41", False), *((pool, True) for pool in HYBRID_POOLS)])
-def test_a_page_is_not_published_before_it_is_written(pool, overlap):
+@everywhere("pool, overlap", each_pool(True), cpu_only=[("v41", False)])
+def test_a_page_is_not_published_before_it_is_written(target, pool, overlap):
     def cached(*jobs):
-        engine = engine_with(pool, decoder_replay="off", proposals=3, overlap=overlap)
-        return assert_plain(engine, *jobs)[1].cached_tokens
+        engine = precise_engine(target, pool, decoder_replay="off", proposals=3, overlap=overlap)
+        return serve(engine, *jobs)[1].cached_tokens
 
     assert cached(Job(IDS[:11]), Job(IDS[:11])) == 0
     assert cached(Job(IDS[:11], aborts=1), Job(IDS[:11])) == 0
@@ -136,24 +150,30 @@ def test_free_cached_and_held_pages_partition_each_space(seed, kind):
     assert hits > 100
 
 
-@pytest.mark.parametrize("proposals", [0, 3])
-@pytest.mark.parametrize(("mode", "repeat", "second_turn"), [("off", 40, 48), ("bounded", 32, 48), ("exact", 20, 36)])
-def test_speculation_does_not_lower_the_hit_rate(mode, repeat, second_turn, proposals):
-    engine, job = engine_for(decoder_replay=mode, proposals=proposals, overlap=True), Job(IDS[:42], 8)
-    jobs = job, job, Job(job.prompt + plain(job, mode=mode).tokens + IDS[:9], 2)
-    assert [assert_plain(engine, job)[0].cached_tokens for job in jobs] == [0, repeat, second_turn]
+HIT_RATES = [("v41", "off", 40, 48), ("v41", "bounded", 32, 48), ("v41", "exact", 20, 36), ("v4", "bounded", 32, 48)]
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_engram_history_survives_chunks_and_hits(mode):
-    for chunk in (1, 3) if mode == "bounded" else (24,):
-        engine = engine_for(decoder_replay=mode, max_num_batched_tokens=chunk)
-        for length, hit in [(13, 0), (37, 12)]:
-            with engram_rows(engine) as rows:
-                assert run(engine, Job(IDS[:length], 1))[0].cached_tokens == hit
-            assert torch.equal(
-                torch.stack([rows[0, 0, p] for p in range(hit, length)]), EXPECTED["engram_rows"][hit:length]
-            )
+@everywhere(
+    "pool, mode, repeat, second_turn, proposals",
+    [(*case, 3) for case in HIT_RATES],
+    cpu_only=[(*case, 0) for case in HIT_RATES],
+)
+def test_speculation_does_not_lower_the_hit_rate(target, pool, mode, repeat, second_turn, proposals):
+    engine = precise_engine(target, pool, decoder_replay=mode, proposals=proposals, overlap=True)
+    first, again = (serve(engine, Job(IDS[:42], 8))[0] for _ in range(2))
+    (reply,) = serve(engine, Job(IDS[:42] + first.tokens + IDS[:9], 2))
+    assert [result.cached_tokens for result in (first, again, reply)] == [0, repeat, second_turn]
+
+
+@everywhere("mode, chunk", [("bounded", 3)], cpu_only=[("bounded", 1), ("off", 24), ("exact", 24)])
+def test_engram_history_survives_chunks_and_hits(target, mode, chunk):
+    engine = precise_engine(target, "v41", decoder_replay=mode, max_num_batched_tokens=chunk)
+    for length, hit in [(13, 0), (37, 12)]:
+        with engram_rows(engine) as rows:
+            assert run(engine, Job(IDS[:length], 1))[0].cached_tokens == hit
+        assert torch.equal(
+            torch.stack([rows[0, 0, p] for p in range(hit, length)]), EXPECTED["engram_rows"][hit:length]
+        )
 
 
 def test_engram_history_survives_rejection_and_preemption():
@@ -171,37 +191,39 @@ def test_engram_history_survives_rejection_and_preemption():
     assert all(torch.equal(rows[0, 0, p], expected[0, 0, p]) for p in range(24))
 
 
-@pytest.mark.parametrize(
-    ("pool", "overlap", "proposals", "caching"),
-    [("v41", False, 0, False), ("v41", True, B, False), *((pool, True, 0, True) for pool in HYBRID_POOLS)],
+@everywhere(
+    "pool, overlap, proposals, caching",
+    [*each_pool(True, 0, True), ("v41", True, B, False)],
+    cpu_only=[("v41", False, 0, False)],
 )
-def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(pool, overlap, proposals, caching):
+def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(target, pool, overlap, proposals, caching):
     smallest = dict(kv_cache_tokens=48, max_model_len=48, enable_prefix_caching=caching)
-    engine, prefilled = engine_with(pool, overlap=overlap, proposals=proposals, **smallest), []
+    engine, prefilled = precise_engine(target, pool, overlap=overlap, proposals=proposals, **smallest), []
     growth = 40 if pool == "unified" else 16  # which has room for more
     jobs = [Job(IDS[k : k + 5], growth) for k in range(4)] + [Job(IDS[50:94], 4, arrives=1), Job(IDS[:30], 18)]
     with watch(
         engine.scheduler, "plan", lambda step: prefilled.extend(s.rows for s in step.prefills) if step else None
     ):
-        assert_plain(engine, *jobs)
+        serve(engine, *jobs)
     assert 0 < engine.scheduler.preemptions <= len(jobs)
     assert sum(prefilled) <= sum(len(job.prompt) + job.params.max_tokens for job in jobs)
 
 
-@pytest.mark.parametrize(("pool", "caching"), [("v41", False), ("v41", True), ("v4", False), ("static", False)])
-def test_a_long_prefill_does_not_starve_on_its_own_window_pages(pool, caching):
+@everywhere("pool, caching", [("v41", True), ("v4", False), ("static", False)], cpu_only=[("v41", False)])
+def test_a_long_prefill_does_not_starve_on_its_own_window_pages(target, pool, caching):
     options = dict(kv_cache_tokens=240, max_num_seqs=2, max_num_batched_tokens=16, enable_prefix_caching=caching)
-    engine = engine_with(pool, overlap=True, **options)
+    engine = precise_engine(target, pool, overlap=True, **options)
     assert engine.runner.pool.layout.pages[Space.WINDOW] * PAGE < 100
-    assert_plain(engine, Job(IDS[:5], 16), Job(random_tokens(200, 3), 2))
+    serve(engine, Job(IDS[:5], 16), Job(random_tokens(200, 3), 2))
     assert engine.scheduler.preemptions == 0
 
 
-@pytest.mark.parametrize("caching", [False, True])
-def test_a_unified_pool_serves_the_longest_request_that_it_promises(caching):
-    with mock.patch("minidsv4.engine.capacity.CPU_CACHE_BYTES", 1 << 20):
+@everywhere("caching", [(True,)], cpu_only=[(False,)])
+def test_a_unified_pool_serves_the_longest_request_that_it_promises(target, caching):
+    budget = 1 << (20 if target.dtype == "float32" else 19)
+    with mock.patch("minidsv4.engine.setup.spare_bytes", return_value=budget):
         options = dict(kv_cache_tokens=None, max_num_seqs=8, overlap=True, enable_prefix_caching=caching)
-        static, unified = (engine_with(pool, **options) for pool in ("static", "unified"))
+        static, unified = (precise_engine(target, pool, **options) for pool in ("static", "unified"))
     longest = unified.limits.max_model_len
     assert static.limits.max_model_len < longest < 256  # which the memory would hold without any window
-    assert_plain(unified, Job(IDS[:5], 30), Job(random_tokens(longest - 12, 3), 12), Job(IDS[:30], 9))
+    serve(unified, Job(IDS[:5], 30), Job(random_tokens(longest - 12, 3), 12), Job(IDS[:30], 9))
