@@ -28,7 +28,9 @@ def measure_ceilings() -> tuple[float, float]:
     """Bytes a second, counting reads and writes, and floating-point operations a second."""
     source, target = torch.randn(2, 1 << 29, device="cuda")
     a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
-    return 2 * source.nbytes / _seconds(lambda: target.copy_(source)), 2 * 8192**3 / _seconds(lambda: a @ b.T)
+    flops = 2 * 8192**3 / _seconds(lambda: a @ b.T)
+    # Copies are slower for about 0.1 s after much memory is freed, and a low ceiling would flatter every ratio.
+    return 2 * source.nbytes / min(_seconds(lambda: target.copy_(source)) for _ in range(60)), flops
 
 
 def distinct_experts(runner: Runner, work: Callable[[], object], steps: int) -> dict[Experts, float]:
