@@ -8,13 +8,12 @@ import pytest
 import torch
 from helpers import (
     CPU,
-    CUDA_TORCH,
     EXPECTED,
-    FLASHINFER,
     HYBRID_POOLS,
     IDS,
+    PADDED,
     SMOOTH,
-    TRITON,
+    TARGETS,
     B,
     Job,
     W,
@@ -39,7 +38,7 @@ PAGE = 4  # of `engine_for`
 
 
 def everywhere(names, cases, cpu_only=()):
-    params = [target.param(*case) for target in (CPU, CUDA_TORCH, TRITON, FLASHINFER) for case in cases]
+    params = [target.param(*case) for target in TARGETS if target != PADDED for case in cases]
     return pytest.mark.parametrize(f"target, {names}", params + [CPU.param(*case) for case in cpu_only])
 
 
@@ -53,7 +52,7 @@ def smooth(pool):
 
 
 def precise_engine(target, pool, **options):
-    """In bfloat16, a flipped selection would be much of a short answer's samples, so those models select nothing."""
+    """In bfloat16, a flipped selection would be much of a short answer's samples, so those models keep 128 keys."""
     model, needed = model_of(pool)
     model = model if target.dtype == "float32" else smooth(pool)
     return engine_for(model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options | needed)

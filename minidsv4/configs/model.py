@@ -1,5 +1,6 @@
 """What every architecture's `config.json` has. Field names are the checkpoints' own."""
 
+from abc import abstractmethod
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveInt, field_validator
@@ -55,9 +56,9 @@ class ModelConfig(BaseModel):
         return 0
 
     @property
+    @abstractmethod
     def divided(self) -> list[int]:
         """The counts of what ranks share out equally."""
-        return [self.vocab_size, self.num_attention_heads]
 
     @property
     def rank_counts(self) -> list[int]:
