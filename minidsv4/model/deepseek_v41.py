@@ -161,9 +161,8 @@ def feed_forward(w: Weights, c: DeepseekV41Config, layer: int, bias: Tensor, nor
     own, stacks, shared = w.ranks.own(count), w / "experts", w / "shared_experts"
     router = Router(w.dense(d, {"gate": count}), bias, per_row, own, False, normalized, c.routed_scaling_factor)
     routed = Expert(stacks.experts(own, d, inner, "w1", "w3"), stacks.experts(own, inner, d, "w2"))
-    pieces = inner // math.gcd(
-        inner, math.lcm(128, w.block[1] if w.block else 1)
-    )  # whole blocks, that suit the kernels
+    # Ranks take whole blocks, of a size that suits the kernels.
+    pieces = inner // math.gcd(inner, math.lcm(128, w.block[1] if w.block else 1))
     gate_up = shared.divided(0, pieces).projection(d, {"w1": inner, "w3": inner}, interleaved=True)
     down = shared.divided(1, pieces).projection(inner, {"w2": d})
     gating, size = Gating(c.swiglu_limit or math.inf), routed.gate_up[0].nbytes + routed.down[0].nbytes
