@@ -23,7 +23,9 @@ def ours() -> list[list[int]]:
 
 
 def theirs() -> list[list[int]]:
-    tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=OUTPUT, do_sample=False)
+    tokens = model.generate(
+        prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=OUTPUT, do_sample=False
+    )
     return tokens[:, PROMPT:].tolist()
 
 
@@ -33,7 +35,9 @@ def seconds(generate: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-print(f"{sum(a == b for a, b in zip(ours(), theirs(), strict=True))} of {REQUESTS} answers are equal")
+print(
+    f"{sum(a == b for a, b in zip(ours(), theirs(), strict=True))} of {REQUESTS} answers are equal"
+)
 runs = [(seconds(ours), seconds(theirs)) for _ in range(3)]
 for name, times in zip(["minidsv4", "transformers"], zip(*runs, strict=True), strict=True):
     print(f"{name}: {statistics.median(times):.2f} s on {torch.get_num_threads()} threads")

@@ -15,13 +15,13 @@ from minidsv4 import LLM
 from minidsv4.bench.cases import served
 from minidsv4.bench.geometry import write_config
 from minidsv4.bench.timing import local
+from minidsv4.distributed import TensorParallelGroup
 from minidsv4.engine.capacity import probe_pool
 from minidsv4.engine.plan import GIB, make_plan
 from minidsv4.mem_cache.translator import Space
-from minidsv4.ranks import Ranks
 
 
-class Alone(Ranks):
+class Alone(TensorParallelGroup):
     def side_by_side(self, x: Tensor) -> Tensor:
         return x.repeat(1, self.size)
 
@@ -55,7 +55,13 @@ plan, cache = (
 )
 compare("weights, GiB", held[0] / GIB, plan.weights / GIB)
 compare("with step and graphs, GiB", (reserved - cache) / GIB, (plan.weights + plan.step) / GIB)
-compare("cache, thousands of tokens", pool.layout.pages[Space.FULL] * pool.page_size / 1e3, plan.tokens / 1e3)
-compare("all in use, GiB", (total - free) / GIB, total * engine.options.gpu_memory_utilization / GIB)
+compare(
+    "cache, thousands of tokens",
+    pool.layout.pages[Space.FULL] * pool.page_size / 1e3,
+    plan.tokens / 1e3,
+)
+compare(
+    "all in use, GiB", (total - free) / GIB, total * engine.options.gpu_memory_utilization / GIB
+)
 print(f"of which {(total - free - reserved) / GIB:.2f} GiB are CUDA's and NCCL's own")
 dist.destroy_process_group()

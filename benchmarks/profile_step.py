@@ -18,8 +18,13 @@ Kernel = tuple[float, float, str]  # start and end in microseconds, and name
 
 
 def kernels_of(profile: torch.profiler.profile) -> list[Kernel]:
-    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return sorted(((e.time_range.start, e.time_range.end, e.name) for e in events), key=lambda kernel: kernel[1])
+    events = [
+        event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    return sorted(
+        ((e.time_range.start, e.time_range.end, e.name) for e in events),
+        key=lambda kernel: kernel[1],
+    )
 
 
 def trace(work: Callable[[], object]) -> list[Kernel]:
@@ -30,7 +35,9 @@ def trace(work: Callable[[], object]) -> list[Kernel]:
     return kernels_of(profile)
 
 
-def trace_decode(llm: LLM, batch: int, context: int = SHORT_CONTEXT, steps: int = 8) -> list[Kernel]:
+def trace_decode(
+    llm: LLM, batch: int, context: int = SHORT_CONTEXT, steps: int = 8
+) -> list[Kernel]:
     engine = llm.engine
     for request, prompt in enumerate(local(llm, 1).prompts(batch, context)):
         engine.add(request, prompt, SamplingParams(max_tokens=1000, temperature=0, ignore_eos=True))
@@ -46,7 +53,9 @@ def trace_decode(llm: LLM, batch: int, context: int = SHORT_CONTEXT, steps: int 
 def shares(kernels: list[Kernel]) -> Counter[str]:
     """Kernels overlap, so each is charged the time from the previous one's end to its own."""
     spent: Counter[str] = Counter()
-    first_starts = list(itertools.accumulate((start for start, _, _ in reversed(kernels)), min))[::-1]
+    first_starts = list(itertools.accumulate((start for start, _, _ in reversed(kernels)), min))[
+        ::-1
+    ]
     now = first_starts[0]
     for start, (_, end, name) in zip(first_starts, kernels, strict=True):
         label = "(PyTorch's small kernels)" if "at::" in name else re.split(r"[<(]", name)[0][:40]
@@ -66,6 +75,8 @@ def show(kernels: list[Kernel], steps: int) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         llm = LLM(
-            write_config(sys.argv[2] if sys.argv[2:] else "flash", Path(folder)), load_format="dummy", speculative="off"
+            write_config(sys.argv[2] if sys.argv[2:] else "flash", Path(folder)),
+            load_format="dummy",
+            speculative="off",
         )
         show(trace_decode(llm, int(sys.argv[1]) if sys.argv[1:] else 1), 8)

@@ -38,10 +38,14 @@ def streams(llm: LLM, prompt: list[int]) -> Tensor:
 
 with tempfile.TemporaryDirectory() as folder:
     Path(folder, "config.json").write_text(json.dumps(FIRST_LAYERS))
-    options = dict(load_format="dummy", decoder_replay="off", enable_prefix_caching=False, enforce_eager=True)
+    options = dict(
+        load_format="dummy", decoder_replay="off", enable_prefix_caching=False, enforce_eager=True
+    )
     llm = LLM(folder, kv_cache_tokens=4096, max_num_batched_tokens=2048, **options)
 for rows in (32, 128, 2048):
-    prompt = torch.randint(FLASH["vocab_size"], (rows,), generator=torch.Generator().manual_seed(0)).tolist()
+    prompt = torch.randint(
+        FLASH["vocab_size"], (rows,), generator=torch.Generator().manual_seed(0)
+    ).tolist()
     fast = streams(llm, prompt)
     with (
         mock.patch.object(dispatch, "runs_kernels", lambda x: False),
@@ -49,4 +53,7 @@ for rows in (32, 128, 2048):
     ):
         plain = streams(llm, prompt)
     errors = (fast - plain).norm(dim=2) / plain.norm(dim=2)
-    print(f"{rows} rows, median relative error after each layer:", *(f"{e:.4f}" for e in errors.median(1).values))
+    print(
+        f"{rows} rows, median relative error after each layer:",
+        *(f"{e:.4f}" for e in errors.median(1).values),
+    )

@@ -33,7 +33,11 @@ async def main(questions: list[str], flags: list[str]) -> bool:
 
             async def one(prompt: str) -> int:
                 async with gate:
-                    return len(await tokens_of(http, Case("/v1/completions", body | {"prompt": prompt}), stream=True))
+                    return len(
+                        await tokens_of(
+                            http, Case("/v1/completions", body | {"prompt": prompt}), stream=True
+                        )
+                    )
 
             return sum(await asyncio.gather(*map(one, prompts)))
 
@@ -41,7 +45,9 @@ async def main(questions: list[str], flags: list[str]) -> bool:
         print(f"start to first token: {time.monotonic() - start:.1f} s")
         start, tokens = time.monotonic(), await ask(questions[:200], 32, 64)
         seconds, after = time.monotonic() - start, await metrics(http)
-        print(f"200 questions, {tokens} tokens in {seconds:.1f} s; {after['minidsv4_spec_drafts_total']:.0f} drafts")
+        print(
+            f"200 questions, {tokens} tokens in {seconds:.1f} s; {after['minidsv4_spec_drafts_total']:.0f} drafts"
+        )
         await ask(questions[200:264], 64, 80)
         await asyncio.sleep(0.5)
         pages = (await metrics(http))["minidsv4_kv_pages_in_use"]
@@ -51,8 +57,16 @@ async def main(questions: list[str], flags: list[str]) -> bool:
 
 if __name__ == "__main__":
     lines = map(json.loads, Path(sys.argv[1]).read_text().splitlines())
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE / "idle_probe"), str(HERE), os.getenv("PYTHONPATH", "")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [str(HERE / "idle_probe"), str(HERE), os.getenv("PYTHONPATH", "")]
+    )
     with tempfile.TemporaryDirectory() as folder:
         model = [write_config("flash", Path(folder)), "--load-format", "dummy"]
         tokenizer = ["--tokenizer", str(HERE.parent / "tests/data/v41/checkpoint")]
-        sys.exit(not asyncio.run(main([line.get("question") or line["turns"][0] for line in lines], model + tokenizer)))
+        sys.exit(
+            not asyncio.run(
+                main(
+                    [line.get("question") or line["turns"][0] for line in lines], model + tokenizer
+                )
+            )
+        )

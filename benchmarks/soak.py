@@ -23,11 +23,23 @@ import httpx
 
 EXACT = ["--dtype", "float32", "--kv-cache-dtype", "float32"]
 PLAIN = ["--speculative", "off", "--no-enable-prefix-caching"]
-MEMORY = {"front end": "process_resident_memory_bytes", "engine": "minidsv4_engine_process_resident_memory_bytes"}
+MEMORY = {
+    "front end": "process_resident_memory_bytes",
+    "engine": "minidsv4_engine_process_resident_memory_bytes",
+}
 MOST_GROWTH = 0.1  # of the peak memory, from the run's second quarter to its last
-BAD = [b"{", b"[" * 10_000, b'{"prompt": [-1]}', b'{"prompt": [1], "n": 100000}', b'{"prompt": [1], "top_p": NaN}']
+BAD = [
+    b"{",
+    b"[" * 10_000,
+    b'{"prompt": [-1]}',
+    b'{"prompt": [1], "n": 100000}',
+    b'{"prompt": [1], "top_p": NaN}',
+]
 BAD += [b'{"prompt": "\\ud800"}', b'{"prompt": [1], "max_tokens": 100000000}']
-SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": {"type": "integer"}}}}
+SCHEMA = {
+    "type": "json_schema",
+    "json_schema": {"schema": {"type": "array", "items": {"type": "integer"}}},
+}
 
 
 class Case(NamedTuple):
@@ -39,11 +51,19 @@ def make_cases(rng: random.Random, count: int, text: bool, grammars: bool) -> li
     """Greedy requests, many with a shared prefix. Token ids stay below 500, which any vocabulary has."""
     stems, cases = [rng.choices(range(20, 500), k=400) for _ in range(4)], []
     for _ in range(count):
-        prompt = rng.choice(stems)[: rng.choice([0, 20, 90, 400])] + rng.choices(range(20, 500), k=rng.randint(1, 60))
-        body = {"temperature": 0, "return_token_ids": True, "max_tokens": rng.choice([1, 8, 8, 30, 30, 100, 300])}
+        prompt = rng.choice(stems)[: rng.choice([0, 20, 90, 400])] + rng.choices(
+            range(20, 500), k=rng.randint(1, 60)
+        )
+        body = {
+            "temperature": 0,
+            "return_token_ids": True,
+            "max_tokens": rng.choice([1, 8, 8, 30, 30, 100, 300]),
+        }
         extras: list[dict[str, Any]] = [{}, {"ignore_eos": True}, {"frequency_penalty": 0.5}]
         body |= rng.choice(
-            extras + [{"stop": ["e", "\n"]}] * text + [{"response_format": SCHEMA}] * (text and grammars)
+            extras
+            + [{"stop": ["e", "\n"]}] * text
+            + [{"response_format": SCHEMA}] * (text and grammars)
         )
         if text and rng.random() < 0.2:
             messages = [{"role": "user", "content": " ".join(map(str, prompt[-30:]))}]
@@ -58,10 +78,14 @@ def make_cases(rng: random.Random, count: int, text: bool, grammars: bool) -> li
 async def serving(flags: list[str]) -> AsyncIterator[httpx.AsyncClient]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with subprocess.Popen([sys.executable, "-m", "minidsv4", "serve", *flags, "--port", str(port)]) as server:
+    with subprocess.Popen(
+        [sys.executable, "-m", "minidsv4", "serve", *flags, "--port", str(port)]
+    ) as server:
         try:
             limits = httpx.Limits(max_connections=None)
-            async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=600, limits=limits) as http:
+            async with httpx.AsyncClient(
+                base_url=f"http://127.0.0.1:{port}", timeout=600, limits=limits
+            ) as http:
                 while server.poll() is None:
                     with contextlib.suppress(httpx.TransportError):
                         await http.get("/health")
@@ -84,7 +108,9 @@ async def tokens_of(http: httpx.AsyncClient, case: Case, stream: bool) -> list[i
     return [token for chunk in chunks for token in chunk["choices"][0].get("token_ids", [])]
 
 
-async def one_request(http: httpx.AsyncClient, rng: random.Random, case: Case, lone: list[int] | None) -> str:
+async def one_request(
+    http: httpx.AsyncClient, rng: random.Random, case: Case, lone: list[int] | None
+) -> str:
     """What became of it. Failures are in capitals."""
     luck = rng.random()
     try:
@@ -107,7 +133,10 @@ async def one_request(http: httpx.AsyncClient, rng: random.Random, case: Case, l
 
 async def metrics(http: httpx.AsyncClient) -> dict[str, float]:
     lines = (await http.get("/metrics")).text.splitlines()
-    return {name: float(value) for name, value in (line.split() for line in lines if not line.startswith("#"))}
+    return {
+        name: float(value)
+        for name, value in (line.split() for line in lines if not line.startswith("#"))
+    }
 
 
 async def soak(args: argparse.Namespace, flags: list[str]) -> bool:
@@ -117,7 +146,11 @@ async def soak(args: argparse.Namespace, flags: list[str]) -> bool:
     if args.compare:
         async with serving(flags + PLAIN) as http:
             lone = [await tokens_of(http, case, stream=False) for case in cases]
-    flags += ["--num-speculative-tokens", args.num_speculative_tokens] if args.num_speculative_tokens else []
+    flags += (
+        ["--num-speculative-tokens", args.num_speculative_tokens]
+        if args.num_speculative_tokens
+        else []
+    )
     async with serving([*flags, "--max-open-requests", str(max(args.clients * 7 // 8, 1))]) as http:
         outcomes, samples, end = Counter[str](), [], time.monotonic() + args.seconds
 
@@ -127,7 +160,9 @@ async def soak(args: argparse.Namespace, flags: list[str]) -> bool:
                 outcome = await one_request(http, rng, cases[index], lone[index])
                 outcomes[outcome] += 1
 
-        clients = asyncio.gather(*(client(random.Random(f"{args.seed} {i}")) for i in range(args.clients)))
+        clients = asyncio.gather(
+            *(client(random.Random(f"{args.seed} {i}")) for i in range(args.clients))
+        )
         for _ in range(40):
             await asyncio.sleep(args.seconds / 40)
             samples.append(await metrics(http))
@@ -138,12 +173,25 @@ async def soak(args: argparse.Namespace, flags: list[str]) -> bool:
             await asyncio.sleep(0.1)
 
     print(dict(outcomes))
-    for name in ("generation_tokens", "cached_tokens", "preemptions", "spec_drafts", "spec_accepted_tokens"):
+    for name in (
+        "generation_tokens",
+        "cached_tokens",
+        "preemptions",
+        "spec_drafts",
+        "spec_accepted_tokens",
+    ):
         print(f"{name}: {last[f'minidsv4_{name}_total']:.0f}")
     print(f"pages in use at the end: {last['minidsv4_kv_pages_in_use']:.0f}")
-    good = outcomes["finished"] > 0 and all(map(str.islower, outcomes)) and not last["minidsv4_kv_pages_in_use"]
+    good = (
+        outcomes["finished"] > 0
+        and all(map(str.islower, outcomes))
+        and not last["minidsv4_kv_pages_in_use"]
+    )
     for name, metric in MEMORY.items():
-        early, late = (max(sample[metric] for sample in part) / 2**20 for part in (samples[10:20], samples[30:]))
+        early, late = (
+            max(sample[metric] for sample in part) / 2**20
+            for part in (samples[10:20], samples[30:])
+        )
         print(f"{name}: peak of {early:.0f} MiB in the second quarter, {late:.0f} MiB in the last")
         good &= late <= early * (1 + MOST_GROWTH)
     print("passed" if good else "FAILED")

@@ -15,13 +15,19 @@ from minidsv4.bench.cases import report
 from minidsv4.bench.geometry import GEOMETRIES
 from minidsv4.bench.timing import SHORT_CONTEXT
 
-config = {key: x for key, x in GEOMETRIES[sys.argv[1]].items() if not key.startswith(("quantization", "dspark"))}
+config = {
+    key: x
+    for key, x in GEOMETRIES[sys.argv[1]].items()
+    if not key.startswith(("quantization", "dspark"))
+}
 if "n_routed_experts" in config:
     config["n_routed_experts"] = 16
     config["compress_ratios"] = config["compress_ratios"][: config["num_hidden_layers"]]
     config["rope_scaling"] |= dict(type="yarn")
 with torch.device("cuda"):
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.bfloat16).eval()
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**config), dtype=torch.bfloat16
+    ).eval()
 model.generation_config.eos_token_id = None
 
 
@@ -34,7 +40,9 @@ def step_seconds(batch: int) -> float:
         return scores
 
     prompts = torch.randint(config["vocab_size"], (batch, SHORT_CONTEXT), device="cuda")
-    model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=16, logits_processor=[mark])
+    model.generate(
+        prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=16, logits_processor=[mark]
+    )
     return statistics.median(b - a for a, b in itertools.pairwise(marks[3:]))
 
 

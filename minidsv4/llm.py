@@ -28,13 +28,17 @@ class LLM:
         self._ids = itertools.count()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Completion]:
         """Continue one prompt or many, each a text or token ids. Gives `n` completions for each, in order."""
         batch, params = listed(prompts), SamplingParams() if params is None else params
         each = [params] * len(batch) if isinstance(params, SamplingParams) else params
         if len(each) != len(batch):
-            raise RequestError(f"{len(batch)} prompts need one SamplingParams or as many, not {len(each)}")
+            raise RequestError(
+                f"{len(batch)} prompts need one SamplingParams or as many, not {len(each)}"
+            )
         transcripts: dict[int, Transcript] = {}
         try:
             for prompt, own in zip(batch, each, strict=True):

@@ -27,11 +27,17 @@ def chat(url: str, key: str | None, system: str | None, fields: dict[str, Any]) 
             )
         except urllib.error.HTTPError as error:
             ours = error.headers.get_content_type() == "application/json"
-            raise RequestError(json.load(error).get("error", {}).get("message", error) if ours else error) from None
+            raise RequestError(
+                json.load(error).get("error", {}).get("message", error) if ours else error
+            ) from None
         except (OSError, ValueError) as error:
-            raise StartupError(f"no server at {base}; start one with `minidsv4 serve MODEL` ({error})") from None
+            raise StartupError(
+                f"no server at {base}; start one with `minidsv4 serve MODEL` ({error})"
+            ) from None
 
-    print(f"{DIM}Chatting with {json.load(call('/v1/models'))['data'][0]['id']}. Ctrl-D ends.{NORMAL}")
+    print(
+        f"{DIM}Chatting with {json.load(call('/v1/models'))['data'][0]['id']}. Ctrl-D ends.{NORMAL}"
+    )
     messages = [{"role": "system", "content": system}] if system else []
     fields = fields | {"stream": True, "stream_options": {"include_usage": True}}
     with contextlib.suppress(EOFError):
@@ -46,7 +52,10 @@ def chat(url: str, key: str | None, system: str | None, fields: dict[str, Any]) 
 
 def show(stream: Any) -> dict[str, str]:
     """Prints an answer as it comes, and gives it as a message. The stream opens with the first token."""
-    message, start = {"role": "assistant", "reasoning_content": "", "content": ""}, time.perf_counter()
+    message, start = (
+        {"role": "assistant", "reasoning_content": "", "content": ""},
+        time.perf_counter(),
+    )
     for line in stream:
         if not line.startswith(b"data: {"):
             continue
@@ -54,7 +63,9 @@ def show(stream: Any) -> dict[str, str]:
         if "error" in chunk:
             raise RequestError(chunk["error"]["message"])
         for choice in chunk["choices"]:
-            thought, text = (choice["delta"].get(name) or "" for name in ("reasoning_content", "content"))
+            thought, text = (
+                choice["delta"].get(name) or "" for name in ("reasoning_content", "content")
+            )
             gap = "\n\n" if text and message["reasoning_content"] and not message["content"] else ""
             print(f"{DIM}{thought}{NORMAL}" * bool(thought) + gap + text, end="", flush=True)
             message["reasoning_content"] += thought

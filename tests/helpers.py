@@ -51,7 +51,9 @@ def variant(original=CHECKPOINT, **changes):
 
 
 QUICK = variant(hc_sinkhorn_iters=2)  # for tests that compare with no stored vector
-SMOOTH = variant(index_topk=128, candidate_source_layer_id=-1, num_experts_per_tok=8)  # selects nothing
+SMOOTH = variant(
+    index_topk=128, candidate_source_layer_id=-1, num_experts_per_tok=8
+)  # selects nothing
 QUICK_V4 = variant(V4, hc_sinkhorn_iters=2)
 
 
@@ -62,7 +64,10 @@ def with_tensors(change, original=QUICK, **changes):
         tensors |= load_file(path)
         path.unlink()
     (folder / "model.safetensors.index.json").unlink(missing_ok=True)
-    save_file({name: x for name, x in change(tensors).items() if x is not None}, folder / "model.safetensors")
+    save_file(
+        {name: x for name, x in change(tensors).items() if x is not None},
+        folder / "model.safetensors",
+    )
     return folder
 
 
@@ -70,7 +75,9 @@ def with_tensors(change, original=QUICK, **changes):
 def v4_of_small_pages():
     """Without its layer of ratio 128, so that short prompts cross many pages."""
     return with_tensors(
-        lambda tensors: {name: x for name, x in tensors.items() if "layers.2.attn.compressor" not in name},
+        lambda tensors: {
+            name: x for name, x in tensors.items() if "layers.2.attn.compressor" not in name
+        },
         QUICK_V4,
         compress_ratios=[0, 4, 0, 4, 0, 0, 0],
     )
@@ -80,9 +87,17 @@ def v4_of_small_pages():
 def tiny_llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = dict(hidden_size=128, intermediate_size=256, num_attention_heads=4, num_key_value_heads=2, head_dim=64)
+    sizes = dict(
+        hidden_size=128,
+        intermediate_size=256,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+    )
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=3, initializer_range=0.06, **sizes))
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=3, initializer_range=0.06, **sizes)
+    )
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data.uniform_(0.5, 1.5)
@@ -99,7 +114,9 @@ def randomise(model):
             x.random_(4)  # so some tokens name an expert twice
         elif "inv_freq" not in name:
             fan_in = x.shape[1] if name.endswith("_proj") else x.shape[-1]
-            x.data.normal_(0, 1 if "embed" in name else 0.5 if x.dim() == 1 or "bias" in name else fan_in**-0.5)
+            x.data.normal_(
+                0, 1 if "embed" in name else 0.5 if x.dim() == 1 or "bias" in name else fan_in**-0.5
+            )
     return model
 
 
@@ -107,9 +124,23 @@ def randomise(model):
 def tiny_gpt_oss(layers=4):
     from transformers import GptOssConfig, GptOssForCausalLM
 
-    sizes = dict(hidden_size=96, intermediate_size=160, num_attention_heads=8, num_key_value_heads=4, head_dim=64)
-    sizes |= dict(num_local_experts=4, num_experts_per_tok=2, sliding_window=W, max_position_embeddings=2048)
-    yarn = dict(rope_type="yarn", rope_theta=1e4, factor=32.0, original_max_position_embeddings=64, truncate=False)
+    sizes = dict(
+        hidden_size=96,
+        intermediate_size=160,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=64,
+    )
+    sizes |= dict(
+        num_local_experts=4, num_experts_per_tok=2, sliding_window=W, max_position_embeddings=2048
+    )
+    yarn = dict(
+        rope_type="yarn",
+        rope_theta=1e4,
+        factor=32.0,
+        original_max_position_embeddings=64,
+        truncate=False,
+    )
     torch.manual_seed(0)
     model = GptOssForCausalLM(
         GptOssConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, rope_parameters=yarn, **sizes)
@@ -128,7 +159,9 @@ def model_of(pool):
     if pool == "llama":
         return tiny_llama(), dict(proposals=0)
     return (
-        (QUICK_V4, dict(block_size=128)) if pool == "v4-128" else (v4_of_small_pages() if pool == "v4" else QUICK, {})
+        (QUICK_V4, dict(block_size=128))
+        if pool == "v4-128"
+        else (v4_of_small_pages() if pool == "v4" else QUICK, {})
     )
 
 
@@ -151,13 +184,23 @@ class Target:
 
     def param(self, *more):
         name = "-".join(
-            [self.backend if self.device == "cuda" else "padded" if self.graphs else "eager", *map(str, more)]
+            [
+                self.backend if self.device == "cuda" else "padded" if self.graphs else "eager",
+                *map(str, more),
+            ]
         )
-        return pytest.param(self, *more, id=f"{self.device}-{name}", marks=[pytest.mark.gpu] * (self.device == "cuda"))
+        return pytest.param(
+            self,
+            *more,
+            id=f"{self.device}-{name}",
+            marks=[pytest.mark.gpu] * (self.device == "cuda"),
+        )
 
 
 CPU, PADDED = Target("cpu", "torch", False), Target("cpu", "torch", True)
-CUDA_TORCH, TRITON, FLASHINFER = (Target("cuda", name, True) for name in ("torch", "triton", "flashinfer"))
+CUDA_TORCH, TRITON, FLASHINFER = (
+    Target("cuda", name, True) for name in ("torch", "triton", "flashinfer")
+)
 FLOAT32_TARGETS = [CPU, PADDED, CUDA_TORCH, TRITON]
 TARGETS = [*FLOAT32_TARGETS, FLASHINFER]
 
@@ -200,7 +243,9 @@ def eagerly():
 
 def capture(engine):
     o, rows = engine.options, engine.options.max_num_batched_tokens
-    engine.runner.capture(SwitchableRecorder(o.device), rows, min(o.max_num_seqs, rows), o.decoder_replay != "off")
+    engine.runner.capture(
+        SwitchableRecorder(o.device), rows, min(o.max_num_seqs, rows), o.decoder_replay != "off"
+    )
 
 
 @functools.lru_cache(maxsize=32)
@@ -219,7 +264,9 @@ def engine_for(model=QUICK, target=CPU, *, proposals=0, overlap=None, **options)
 
     `proposals` are verified per request: 0 turns speculation off, and None leaves them to the row budget.
     """
-    speculation = dict(speculative="off" if proposals == 0 else "dspark", num_speculative_tokens=proposals or None)
+    speculation = dict(
+        speculative="off" if proposals == 0 else "dspark", num_speculative_tokens=proposals or None
+    )
     place = dict(model=str(model), device=target.device, attention_backend=target.backend)
     engine = _started(EngineOptions(**DEFAULTS | place | speculation | options), target.graphs)
     for request_id in list(engine.requests):  # left by a test that failed
@@ -241,13 +288,23 @@ def engine_with(pool, target=CPU, **options):
 def pool_bytes(engine, space):
     """Each buffer of the id space, as a view [pages, entries of a page, bytes]."""
     pool = engine.runner.pool
-    parts = [part for buffer in pool.buffers[space] for part in (buffer.data, buffer.scale) if part.numel()]
-    return [part.view(torch.uint8).unflatten(0, (pool.layout.pages[space] + 1, -1)) for part in parts]
+    parts = [
+        part
+        for buffer in pool.buffers[space]
+        for part in (buffer.data, buffer.scale)
+        if part.numel()
+    ]
+    return [
+        part.view(torch.uint8).unflatten(0, (pool.layout.pages[space] + 1, -1)) for part in parts
+    ]
 
 
 def fill(engine, space, byte, pages=None):
     """Set `pages`, or else all pages, without waiting for the device: steps must still overlap."""
-    index = upload(pages or range(engine.runner.pool.layout.pages[space] + 1), torch.device(engine.options.device))
+    index = upload(
+        pages or range(engine.runner.pool.layout.pages[space] + 1),
+        torch.device(engine.options.device),
+    )
     for buffer in pool_bytes(engine, space):
         buffer.index_fill_(0, index, byte)
 
@@ -255,9 +312,13 @@ def fill(engine, space, byte, pages=None):
 def assert_partitioned(cache, leases, sizes):
     """Every page is free, only cached, or held, and then by just the leases that list it."""
     for space, pages in cache.spaces.items():
-        assert sorted([*pages.free, *pages.evictable, *pages.holders]) == list(range(1, sizes[space] + 1))
+        assert sorted([*pages.free, *pages.evictable, *pages.holders]) == list(
+            range(1, sizes[space] + 1)
+        )
         alike = [other for other in cache.spaces if cache.spaces[other] is pages]
-        assert pages.holders == Counter(page for lease in leases for own in alike for page in lease.pages[own].values())
+        assert pages.holders == Counter(
+            page for lease in leases for own in alike for page in lease.pages[own].values()
+        )
         assert pages.key_of == {page: key for key, page in pages.page_of.items()}
         assert set(pages.evictable) == set(pages.key_of) - set(pages.holders)
 
@@ -310,7 +371,9 @@ def run(engine, *jobs, after_step=lambda step: None, junk=NAN):
             result.prompt_logprobs += output.prompt_logprobs
             result.runs += [len(output.tokens)] * bool(output.tokens)
             result.finish_reason, result.cached_tokens = output.finish_reason, output.cached_tokens
-        assert_partitioned(cache, engine.scheduler.running.values(), engine.runner.pool.layout.pages)
+        assert_partitioned(
+            cache, engine.scheduler.running.values(), engine.runner.pool.layout.pages
+        )
         after_step(step)
     assert cache.pages_in_use == 0
     return results
@@ -332,7 +395,9 @@ def plain(job, model=QUICK, mode="bounded"):
 
 
 def assert_close(actual, expected):
-    torch.testing.assert_close(torch.as_tensor(actual).cpu(), torch.as_tensor(expected).cpu(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        torch.as_tensor(actual).cpu(), torch.as_tensor(expected).cpu(), atol=1e-3, rtol=0
+    )
 
 
 def assert_same(result, reference, aborted=False):
@@ -342,15 +407,27 @@ def assert_same(result, reference, aborted=False):
         assert len(result.logprobs) == len(reference.logprobs)
         assert len(result.prompt_logprobs) == len(reference.prompt_logprobs)
     assert result.tokens == reference.tokens[: len(result.tokens)]
-    for own, other in [(result.logprobs, reference.logprobs), (result.prompt_logprobs, reference.prompt_logprobs)]:
-        assert_close(*([[x.logprob, *(p for _, p in x.top)] for x in side] for side in (own, other[: len(own)])))
+    for own, other in [
+        (result.logprobs, reference.logprobs),
+        (result.prompt_logprobs, reference.prompt_logprobs),
+    ]:
+        assert_close(
+            *(
+                [[x.logprob, *(p for _, p in x.top)] for x in side]
+                for side in (own, other[: len(own)])
+            )
+        )
 
 
 def assert_plain(engine, *jobs, **how):
     """Serve the jobs, and compare each with its plain run."""
     results = run(engine, *jobs, **how)
     for job, result in zip(jobs, results, strict=True):
-        assert_same(result, plain(job, engine.options.model, engine.options.decoder_replay), job.aborts is not None)
+        assert_same(
+            result,
+            plain(job, engine.options.model, engine.options.decoder_replay),
+            job.aborts is not None,
+        )
     return results
 
 
@@ -358,7 +435,9 @@ def assert_near_plain(engine, *jobs):
     """For bfloat16, which flips some choices: compares the typical logprob, up to the first token that differs."""
     results, errors = run(engine, *jobs), []
     for job, result in zip(jobs, results, strict=True):
-        assert all(math.isfinite(x.logprob) for x in result.prompt_logprobs + result.logprobs)  # no junk was read
+        assert all(
+            math.isfinite(x.logprob) for x in result.prompt_logprobs + result.logprobs
+        )  # no junk was read
         assert result.finish_reason or job.aborts is not None
         reference = plain(job, engine.options.model, engine.options.decoder_replay)
         same = len([*itertools.takewhile(bool, map(int.__eq__, result.tokens, reference.tokens))])
@@ -399,7 +478,9 @@ def layer_rows(engine, value):
         if layer in layers:
             batch = next(arg for arg in args if isinstance(arg, Batch))
             values = value(X, result[0], batch).to("cpu", copy=True)
-            seen.update({(i, layers.index(layer), p): values[row] for row, i, p in real_rows(engine, batch)})
+            seen.update(
+                {(i, layers.index(layer), p): values[row] for row, i, p in real_rows(engine, batch)}
+            )
 
     with eagerly(), watch(Layer, "__call__", record):
         yield seen
@@ -407,7 +488,9 @@ def layer_rows(engine, value):
 
 def engram_rows(engine):
     engrams = engine.runner.model.engrams.values()
-    return layer_rows(engine, lambda _, __, batch: torch.stack([e.hashes(batch.tokens) for e in engrams], 1))
+    return layer_rows(
+        engine, lambda _, __, batch: torch.stack([e.hashes(batch.tokens) for e in engrams], 1)
+    )
 
 
 @contextlib.contextmanager
@@ -416,8 +499,16 @@ def drafts(engine):
     seen = {}
 
     def record(draft, _, batch, *args):
-        parts = [x.to("cpu", copy=True) for x in (draft.tokens, torch.stack(list(draft.logits), 1), draft.confidence)]
-        seen.update({(i, p - 1): [x[row // B] for x in parts] for row, i, p in real_rows(engine, batch)[::B]})
+        parts = [
+            x.to("cpu", copy=True)
+            for x in (draft.tokens, torch.stack(list(draft.logits), 1), draft.confidence)
+        ]
+        seen.update(
+            {
+                (i, p - 1): [x[row // B] for x in parts]
+                for row, i, p in real_rows(engine, batch)[::B]
+            }
+        )
 
     with eagerly(), watch(type(engine.runner.drafter), "__call__", record):
         yield seen
@@ -427,12 +518,18 @@ def prompt_logits(engine, prompt, first=1):
     """The logits from position `first - 1` on, of a prompt that shares its steps with a prefill and with decodes."""
     calls = []
     others = Job(prompt[:5], 8), Job(prompt[::-1][:19], 2, arrives=2)
-    with watch(engine.runner.model, "logits", lambda logits, _: calls.append(logits.to("cpu", copy=True))):
-        result = run(engine, Job(prompt, 1, prompt_logprobs_from=first, logprobs=8, arrives=1), *others)[0]
+    with watch(
+        engine.runner.model, "logits", lambda logits, _: calls.append(logits.to("cpu", copy=True))
+    ):
+        result = run(
+            engine, Job(prompt, 1, prompt_logprobs_from=first, logprobs=8, arrives=1), *others
+        )[0]
     # The logprobs that the request was given tell which rows were its own.
     logits = torch.cat(calls)
     given = torch.tensor([[p for _, p in x.top] for x in result.prompt_logprobs + result.logprobs])
-    distance, rows = torch.cdist(given, logits.log_softmax(1).topk(8).values, p=1).nan_to_num(torch.inf).min(1)
+    distance, rows = (
+        torch.cdist(given, logits.log_softmax(1).topk(8).values, p=1).nan_to_num(torch.inf).min(1)
+    )
     assert distance.max() < 1e-3
     own = logits[rows[:-1]].log_softmax(1)[range(len(rows) - 1), prompt[first:]]
     assert_close([x.logprob for x in result.prompt_logprobs], own)

@@ -39,7 +39,9 @@ PAGE = 4  # of `engine_for`
 
 def everywhere(names, cases, cpu_only=()):
     params = [target.param(*case) for target in TARGETS if target != PADDED for case in cases]
-    return pytest.mark.parametrize(f"target, {names}", params + [CPU.param(*case) for case in cpu_only])
+    return pytest.mark.parametrize(
+        f"target, {names}", params + [CPU.param(*case) for case in cpu_only]
+    )
 
 
 def each_pool(*more):
@@ -55,7 +57,9 @@ def precise_engine(target, pool, **options):
     """In bfloat16, a flipped selection would be much of a short answer's samples, so those models keep 128 keys."""
     model, needed = model_of(pool)
     model = model if target.dtype == "float32" else smooth(pool)
-    return engine_for(model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options | needed)
+    return engine_for(
+        model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options | needed
+    )
 
 
 def serve(engine, *jobs):
@@ -66,7 +70,10 @@ def serve(engine, *jobs):
 def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(target, pool, mode):
     # Without the prefix cache, a page that slides out is free at once, and so becomes NaN.
     tight = dict(
-        block_size=4 if pool == "v4" else 2, kv_cache_tokens=64, max_num_batched_tokens=13, enable_prefix_caching=False
+        block_size=4 if pool == "v4" else 2,
+        kv_cache_tokens=64,
+        max_num_batched_tokens=13,
+        enable_prefix_caching=False,
     )
     engine = precise_engine(target, pool, decoder_replay=mode, proposals=B, overlap=True, **tight)
     serve(engine, Job(IDS[:30], 16), Job(IDS[30:41], 16), Job(IDS[50:80], 8))
@@ -78,19 +85,31 @@ def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(target, pool,
     cpu_only=[("v41", "off", 2), ("v41", "off", 16)],
 )
 def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
-    rows = 160 if target.dtype == "float32" else 32  # larger steps in bfloat16 round their inputs to FP8
+    rows = (
+        160 if target.dtype == "float32" else 32
+    )  # larger steps in bfloat16 round their inputs to FP8
     engine = precise_engine(
-        target, pool, decoder_replay=mode, block_size=page, kv_cache_tokens=4096, max_num_batched_tokens=rows
+        target,
+        pool,
+        decoder_replay=mode,
+        block_size=page,
+        kv_cache_tokens=4096,
+        max_num_batched_tokens=rows,
     )
 
     def cached(*prompts):
-        return [result.cached_tokens for result in serve(engine, *(Job(prompt, 2) for prompt in prompts))]
+        return [
+            result.cached_tokens
+            for result in serve(engine, *(Job(prompt, 2) for prompt in prompts))
+        ]
 
     first, other = random_tokens(140, 1), random_tokens(40, 2)
     rerun = W if mode == "bounded" and pool.startswith("v4") else 1
     assert cached(first) + cached(other) + cached(first) == [0, 0, (140 - rerun) // page * page]
     forks = [1, 2, 3, 4, 5, 15, 16, 17, 127, 128, 129]
-    assert cached(*(first[:k] + random_tokens(W, 100 + k) for k in forks)) == [k // page * page for k in forks]
+    assert cached(*(first[:k] + random_tokens(W, 100 + k) for k in forks)) == [
+        k // page * page for k in forks
+    ]
 
 
 @everywhere("pool", each_pool())
@@ -114,7 +133,9 @@ def test_a_page_is_not_published_before_it_is_written(target, pool, overlap):
     assert cached(Job(IDS[:11]), Job(IDS[:11])) == 0
     assert cached(Job(IDS[:11], aborts=1), Job(IDS[:11])) == 0
     for steps in (1, 2):  # of 24 rows; with overlap, the last is still in flight at the abort
-        assert cached(Job(IDS[:60], aborts=steps), Job(IDS[:60], arrives=steps)) == 24 * (steps - overlap)
+        assert cached(Job(IDS[:60], aborts=steps), Job(IDS[:60], arrives=steps)) == 24 * (
+            steps - overlap
+        )
 
 
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate([*HYBRID_POOLS, "unified"])))
@@ -124,7 +145,10 @@ def test_free_cached_and_held_pages_partition_each_space(seed, kind):
     cache, live, written, hits = CacheManager(pool, 4, prefix_caching=True), {}, {}, 0
     for _ in range(3000):
         if rng.random() < 0.3 or not live:
-            tokens, keys = [t for _ in range(rng.randint(1, 8)) for t in [rng.random() < 0.2] * PAGE] + [0], []
+            tokens, keys = (
+                [t for _ in range(rng.randint(1, 8)) for t in [rng.random() < 0.2] * PAGE] + [0],
+                [],
+            )
             if lease := cache.admit(tokens, keys, len(tokens) - 1, spare=0, chunk=0):
                 live[lease], hits = (tokens, keys, lease.hit), hits + bool(lease.hit)
         else:
@@ -134,7 +158,10 @@ def test_free_cached_and_held_pages_partition_each_space(seed, kind):
             if rng.random() < 0.8 and cache.reserve(lease, end):
                 for space, pages in lease.pages.items():
                     for index in range(length // PAGE, -(-end // PAGE)):
-                        written[cache.spaces[space], pages[index]] = space, tokens[: min(end, (index + 1) * PAGE)]
+                        written[cache.spaces[space], pages[index]] = (
+                            space,
+                            tokens[: min(end, (index + 1) * PAGE)],
+                        )
                 cache.confirm(lease, tokens, keys, end)
                 live[lease] = tokens, keys, end
             else:
@@ -149,7 +176,12 @@ def test_free_cached_and_held_pages_partition_each_space(seed, kind):
     assert hits > 100
 
 
-HIT_RATES = [("v41", "off", 40, 48), ("v41", "bounded", 32, 48), ("v41", "exact", 20, 36), ("v4", "bounded", 32, 48)]
+HIT_RATES = [
+    ("v41", "off", 40, 48),
+    ("v41", "bounded", 32, 48),
+    ("v41", "exact", 20, 36),
+    ("v4", "bounded", 32, 48),
+]
 
 
 @everywhere(
@@ -157,7 +189,9 @@ HIT_RATES = [("v41", "off", 40, 48), ("v41", "bounded", 32, 48), ("v41", "exact"
     [(*case, 3) for case in HIT_RATES],
     cpu_only=[(*case, 0) for case in HIT_RATES],
 )
-def test_speculation_does_not_lower_the_hit_rate(target, pool, mode, repeat, second_turn, proposals):
+def test_speculation_does_not_lower_the_hit_rate(
+    target, pool, mode, repeat, second_turn, proposals
+):
     engine = precise_engine(target, pool, decoder_replay=mode, proposals=proposals, overlap=True)
     first, again = (serve(engine, Job(IDS[:42], 8))[0] for _ in range(2))
     (reply,) = serve(engine, Job(IDS[:42] + first.tokens + IDS[:9], 2))
@@ -171,7 +205,8 @@ def test_engram_history_survives_chunks_and_hits(target, mode, chunk):
         with engram_rows(engine) as rows:
             assert run(engine, Job(IDS[:length], 1))[0].cached_tokens == hit
         assert torch.equal(
-            torch.stack([rows[0, 0, p] for p in range(hit, length)]), EXPECTED["engram_rows"][hit:length]
+            torch.stack([rows[0, 0, p] for p in range(hit, length)]),
+            EXPECTED["engram_rows"][hit:length],
         )
 
 
@@ -184,7 +219,10 @@ def test_engram_history_survives_rejection_and_preemption():
 
     with engram_rows(engine) as rows:
         (result,) = assert_plain(engine, Job(IDS[:13], 12), after_step=preempt)
-    assert engine.scheduler.preemptions == 1 and engine.counters.accepted_tokens < 3 * engine.counters.drafts
+    assert (
+        engine.scheduler.preemptions == 1
+        and engine.counters.accepted_tokens < 3 * engine.counters.drafts
+    )
     with engram_rows(one_pass := plain_engine()) as expected:
         run(one_pass, Job(IDS[:13] + result.tokens[:-1], 1))
     assert all(torch.equal(rows[0, 0, p], expected[0, 0, p]) for p in range(24))
@@ -195,22 +233,39 @@ def test_engram_history_survives_rejection_and_preemption():
     [*each_pool(True, 0, True), ("v41", True, B, False)],
     cpu_only=[("v41", False, 0, False)],
 )
-def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(target, pool, overlap, proposals, caching):
+def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(
+    target, pool, overlap, proposals, caching
+):
     smallest = dict(kv_cache_tokens=48, max_model_len=48, enable_prefix_caching=caching)
-    engine, prefilled = precise_engine(target, pool, overlap=overlap, proposals=proposals, **smallest), []
+    engine, prefilled = (
+        precise_engine(target, pool, overlap=overlap, proposals=proposals, **smallest),
+        [],
+    )
     growth = 40 if pool == "unified" else 16  # which has room for more
-    jobs = [Job(IDS[k : k + 5], growth) for k in range(4)] + [Job(IDS[50:94], 4, arrives=1), Job(IDS[:30], 18)]
+    jobs = [Job(IDS[k : k + 5], growth) for k in range(4)] + [
+        Job(IDS[50:94], 4, arrives=1),
+        Job(IDS[:30], 18),
+    ]
     with watch(
-        engine.scheduler, "plan", lambda step: prefilled.extend(s.rows for s in step.prefills) if step else None
+        engine.scheduler,
+        "plan",
+        lambda step: prefilled.extend(s.rows for s in step.prefills) if step else None,
     ):
         serve(engine, *jobs)
     assert 0 < engine.scheduler.preemptions <= len(jobs)
     assert sum(prefilled) <= sum(len(job.prompt) + job.params.max_tokens for job in jobs)
 
 
-@everywhere("pool, caching", [("v41", True), ("v4", False), ("static", False)], cpu_only=[("v41", False)])
+@everywhere(
+    "pool, caching", [("v41", True), ("v4", False), ("static", False)], cpu_only=[("v41", False)]
+)
 def test_a_long_prefill_does_not_starve_on_its_own_window_pages(target, pool, caching):
-    options = dict(kv_cache_tokens=240, max_num_seqs=2, max_num_batched_tokens=16, enable_prefix_caching=caching)
+    options = dict(
+        kv_cache_tokens=240,
+        max_num_seqs=2,
+        max_num_batched_tokens=16,
+        enable_prefix_caching=caching,
+    )
     engine = precise_engine(target, pool, overlap=True, **options)
     assert engine.runner.pool.layout.pages[Space.WINDOW] * PAGE < 100
     serve(engine, Job(IDS[:5], 16), Job(random_tokens(200, 3), 2))
@@ -221,8 +276,14 @@ def test_a_long_prefill_does_not_starve_on_its_own_window_pages(target, pool, ca
 def test_a_unified_pool_serves_the_longest_request_that_it_promises(target, caching):
     budget = 1 << (20 if target.dtype == "float32" else 19)
     with mock.patch("minidsv4.engine.setup.spare_bytes", return_value=budget):
-        options = dict(kv_cache_tokens=None, max_num_seqs=8, overlap=True, enable_prefix_caching=caching)
-        static, unified = (precise_engine(target, pool, **options) for pool in ("static", "unified"))
+        options = dict(
+            kv_cache_tokens=None, max_num_seqs=8, overlap=True, enable_prefix_caching=caching
+        )
+        static, unified = (
+            precise_engine(target, pool, **options) for pool in ("static", "unified")
+        )
     longest = unified.limits.max_model_len
-    assert static.limits.max_model_len < longest < 256  # which the memory would hold without any window
+    assert (
+        static.limits.max_model_len < longest < 256
+    )  # which the memory would hold without any window
     serve(unified, Job(IDS[:5], 30), Job(random_tokens(longest - 12, 3), 12), Job(IDS[:30], 9))

@@ -36,7 +36,9 @@ def conformance_engine(target, mode="off", **options):
 
 
 def smooth_logits(target, cache):
-    return prompt_logits(engine_for(SMOOTH, target, proposals=3, dtype="bfloat16", kv_cache_dtype=cache), IDS)
+    return prompt_logits(
+        engine_for(SMOOTH, target, proposals=3, dtype="bfloat16", kv_cache_dtype=cache), IDS
+    )
 
 
 @on(FLOAT32_TARGETS)
@@ -46,7 +48,9 @@ def test_logits(target):
 
 @on(FLOAT32_TARGETS)
 def test_logits_with_rounded_caches(target):
-    engine = conformance_engine(target, "bounded", kv_cache_dtype="auto")  # scoring every row replays every row
+    engine = conformance_engine(
+        target, "bounded", kv_cache_dtype="auto"
+    )  # scoring every row replays every row
     assert_close(prompt_logits(engine, IDS), EXPECTED["rounded.logits"])
 
 
@@ -57,7 +61,9 @@ def test_streams_and_engram_rows(target):
         run(engine, Job(IDS[::-1][:17], 3), Job(IDS, 1))
     for layer, expected in enumerate(EXPECTED["stream_after_layer"]):
         assert_close(torch.stack([streams[1, layer, p] for p in range(len(expected))]), expected)
-    assert torch.equal(torch.stack([rows[1, 0, p] for p in range(len(IDS))]), EXPECTED["engram_rows"])
+    assert torch.equal(
+        torch.stack([rows[1, 0, p] for p in range(len(IDS))]), EXPECTED["engram_rows"]
+    )
 
 
 @on(FLOAT32_TARGETS)
@@ -65,17 +71,25 @@ def test_bounded_replay(target):
     engine = conformance_engine(target, "bounded")
     assert_close(prompt_logits(engine, IDS, first=75), EXPECTED["bounded_75.logits"])
     assert engine.counters.rows_skipped_by_replay >= 75 - W
-    assert_close(prompt_logits(engine, IDS[:75], first=75), EXPECTED["bounded_75.logits"][:1])  # now after a hit
+    assert_close(
+        prompt_logits(engine, IDS[:75], first=75), EXPECTED["bounded_75.logits"][:1]
+    )  # now after a hit
 
 
-@pytest.mark.parametrize(("target", "mode"), [t.param("off") for t in FLOAT32_TARGETS] + [CPU.param("exact")])
+@pytest.mark.parametrize(
+    ("target", "mode"), [t.param("off") for t in FLOAT32_TARGETS] + [CPU.param("exact")]
+)
 @pytest.mark.parametrize("p", [4, 37, 74])
 def test_draft(target, mode, p):
     engine = conformance_engine(target, mode)
     bias = [1e4 * (torch.arange(engine.config.vocab_size, device=target.device) == IDS[p + 1])]
-    force_first_token = watch(engine.runner.model, "logits", lambda logits, _: logits + bias.pop() if bias else None)
+    force_first_token = watch(
+        engine.runner.model, "logits", lambda logits, _: logits + bias.pop() if bias else None
+    )
     with force_first_token, drafts(engine) as seen:
-        (result,) = run(engine, Job(IDS[: p + 1], 2 + B, aborts=p // engine.options.max_num_batched_tokens + 2))
+        (result,) = run(
+            engine, Job(IDS[: p + 1], 2 + B, aborts=p // engine.options.max_num_batched_tokens + 2)
+        )
     tokens, logits, confidence = seen[0, p]
     assert result.tokens[0] == IDS[p + 1]
     assert tokens.tolist() == EXPECTED[f"draft_{p}.tokens"].tolist()
@@ -88,19 +102,28 @@ def test_draft(target, mode, p):
 @pytest.mark.parametrize("name", ["window", "compressed", "index"])
 def test_round_trip_through_a_cache(target, dtype, name):
     x = EXPECTED["round.input"].to(target.device, dtype)
-    cache = Packed.empty(x.shape, dict(window=WINDOW, compressed=COMPRESSED, index=INDEX)[name], dtype, x.device)
+    cache = Packed.empty(
+        x.shape, dict(window=WINDOW, compressed=COMPRESSED, index=INDEX)[name], dtype, x.device
+    )
     slots = torch.arange(len(x), dtype=torch.int32, device=x.device).flip(0)
     unrotated = torch.zeros_like(slots, dtype=torch.long), torch.ones(8, device=x.device)
     write(x[:, None], None, *unrotated, cache, slots)
-    assert torch.equal(read(slots[:, None], cache, torch.float32)[:, 0].cpu(), EXPECTED[f"round.{name}"])
+    assert torch.equal(
+        read(slots[:, None], cache, torch.float32)[:, 0].cpu(), EXPECTED[f"round.{name}"]
+    )
 
 
 @on(TARGETS)
-@pytest.mark.parametrize(("key", "cache", "limit"), [("smooth", "bfloat16", 0.02), ("smooth_rounded", "auto", 0.07)])
+@pytest.mark.parametrize(
+    ("key", "cache", "limit"), [("smooth", "bfloat16", 0.02), ("smooth_rounded", "auto", 0.07)]
+)
 def test_bfloat16(target, key, cache, limit):
     assert relative_error(smooth_logits(target, cache), EXPECTED[f"{key}.logits"]) < limit
 
 
 @pytest.mark.gpu
 def test_flashinfer_agrees_with_triton():
-    assert relative_error(smooth_logits(FLASHINFER, "bfloat16"), smooth_logits(TRITON, "bfloat16")) < 0.02
+    assert (
+        relative_error(smooth_logits(FLASHINFER, "bfloat16"), smooth_logits(TRITON, "bfloat16"))
+        < 0.02
+    )

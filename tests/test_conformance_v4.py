@@ -33,7 +33,9 @@ IDS = EXPECTED["ids"].tolist()
 
 
 def conformance_engine(target, model=V4, **options):
-    return engine_for(model, target, **dict(proposals=3, block_size=None, max_num_batched_tokens=47) | options)
+    return engine_for(
+        model, target, **dict(proposals=3, block_size=None, max_num_batched_tokens=47) | options
+    )
 
 
 @on(FLOAT32_TARGETS)
@@ -42,14 +44,20 @@ def test_logits_and_streams(target):
     assert_close(prompt_logits(engine, IDS), EXPECTED["logits"])
     with layer_rows(engine, lambda _, after, batch: after) as streams:
         run(engine, Job(IDS[::-1][:17], 3), Job(IDS, 1, prompt_logprobs_from=1))
-    for key, positions in [("stream_after_layer", range(12)), ("end.stream_after_layer", range(258, 270))]:
+    for key, positions in [
+        ("stream_after_layer", range(12)),
+        ("end.stream_after_layer", range(258, 270)),
+    ]:
         for layer, expected in enumerate(EXPECTED[key]):
             assert_close(torch.stack([streams[1, layer, p] for p in positions]), expected)
 
 
 @on(FLOAT32_TARGETS)
 def test_logits_with_rounded_caches(target):
-    assert_close(prompt_logits(conformance_engine(target, kv_cache_dtype="auto"), IDS[:64]), EXPECTED["rounded.logits"])
+    assert_close(
+        prompt_logits(conformance_engine(target, kv_cache_dtype="auto"), IDS[:64]),
+        EXPECTED["rounded.logits"],
+    )
 
 
 @on(FLOAT32_TARGETS)
@@ -66,7 +74,9 @@ def test_replay_is_exact_also_after_a_hit(target):
 def test_draft(target, p):
     engine = conformance_engine(target)
     bias = [1e4 * (torch.arange(engine.config.vocab_size, device=target.device) == IDS[p + 1])]
-    force_first_token = watch(engine.runner.model, "logits", lambda logits, _: logits + bias.pop() if bias else None)
+    force_first_token = watch(
+        engine.runner.model, "logits", lambda logits, _: logits + bias.pop() if bias else None
+    )
     with force_first_token, drafts(engine) as seen:
         run(engine, Job(IDS[: p + 1], 2 + B, aborts=p // engine.options.max_num_batched_tokens + 2))
     tokens, logits, confidence = seen[0, p]
@@ -81,21 +91,41 @@ def test_draft(target, p):
 def test_round_trip_through_a_cache(target, dtype, name):
     x = EXPECTED["round.input"].to(target.device, dtype)
     cache = Packed.empty(
-        x.shape, INDEX if name == "index" else replace(TAILED, tail_bytes=dtype.itemsize), dtype, x.device
+        x.shape,
+        INDEX if name == "index" else replace(TAILED, tail_bytes=dtype.itemsize),
+        dtype,
+        x.device,
     )
     slots = torch.arange(len(x), dtype=torch.int32, device=x.device).flip(0)
-    write(x[:, None], None, torch.zeros_like(slots, dtype=torch.long), torch.ones(32, device=x.device), cache, slots)
-    assert torch.equal(read(slots[:, None], cache, torch.float32)[:, 0].cpu(), EXPECTED[f"round.{name}"])
+    write(
+        x[:, None],
+        None,
+        torch.zeros_like(slots, dtype=torch.long),
+        torch.ones(32, device=x.device),
+        cache,
+        slots,
+    )
+    assert torch.equal(
+        read(slots[:, None], cache, torch.float32)[:, 0].cpu(), EXPECTED[f"round.{name}"]
+    )
 
 
 def test_the_preview_release_loads_without_speculation():
     def as_preview(tensors):
-        block = {f"mtp.0.{name}.weight": torch.ones(2) for name in ("e_proj", "h_proj", "enorm", "hnorm")}
-        return {name: x for name, x in tensors.items() if not name.startswith(("mtp.1", "mtp.2", "mtp.0.main"))} | block
+        block = {
+            f"mtp.0.{name}.weight": torch.ones(2) for name in ("e_proj", "h_proj", "enorm", "hnorm")
+        }
+        return {
+            name: x
+            for name, x in tensors.items()
+            if not name.startswith(("mtp.1", "mtp.2", "mtp.0.main"))
+        } | block
 
     preview = with_tensors(as_preview, V4, compress_ratios=[0, 4, 128, 4, 0])
     config = json.loads((preview / "config.json").read_text())
-    (preview / "config.json").write_text(json.dumps({key: x for key, x in config.items() if "dspark" not in key}))
+    (preview / "config.json").write_text(
+        json.dumps({key: x for key, x in config.items() if "dspark" not in key})
+    )
     llm = LLM(preview, kv_cache_dtype="float32", device="cpu", kv_cache_tokens=512)
     assert llm.engine.runner.drafter is None
     assert_close(prompt_logits(llm.engine, IDS[:20]), EXPECTED["logits"][:20])

@@ -14,13 +14,13 @@ from minidsv4.bench.geometry import FLASH, GPT_OSS_20B, V4_FLASH
 from minidsv4.cli import main
 from minidsv4.configs.files import CONFIGS
 from minidsv4.configs.options import EngineOptions
+from minidsv4.distributed import TensorParallelGroup
 from minidsv4.engine.engine import Engine
 from minidsv4.engine.loading import ARCHITECTURES
 from minidsv4.errors import StartupError
 from minidsv4.model.footprint import held_bytes
 from minidsv4.model.sources import Checkpoint
 from minidsv4.model.weights import Weights
-from minidsv4.ranks import Ranks
 from minidsv4.speculative.dspark import DSpark
 
 V41 = FLASH | dict(n_routed_experts=384, dspark_n_routed_experts=128, engram_vocab_size=16_000_000)
@@ -34,14 +34,22 @@ F32, BF16, E4M3, E8M0 = torch.float32, torch.bfloat16, torch.float8_e4m3fn, torc
 
 def deepseek_tensors(v4):
     """(name, type, shape) in V4.1-Flash or V4-Flash-0731, from the releases' format. It reads no config."""
-    d, rank, inner, block, index_heads = (4096, 1024, 2048, 128, 64) if v4 else (5120, 1280, 2304, 32, 32)
+    d, rank, inner, block, index_heads = (
+        (4096, 1024, 2048, 128, 64) if v4 else (5120, 1280, 2304, 32, 32)
+    )
     layers = 43 if v4 else 40
 
     def fp8(name, rows, width):
-        return [(f"{name}.weight", E4M3, (rows, width)), (f"{name}.scale", E8M0, (rows // block, width // block))]
+        return [
+            (f"{name}.weight", E4M3, (rows, width)),
+            (f"{name}.scale", E8M0, (rows // block, width // block)),
+        ]
 
     def plain(prefix, **shapes):
-        return [(f"{prefix}{name.replace('__', '.')}.weight", BF16, shape) for name, shape in shapes.items()]
+        return [
+            (f"{prefix}{name.replace('__', '.')}.weight", BF16, shape)
+            for name, shape in shapes.items()
+        ]
 
     def mixer(name, outputs=24, scales=3):
         return [
@@ -52,7 +60,9 @@ def deepseek_tensors(v4):
 
     def compressor(name, ratio, width):
         both = 2 * width if ratio == 4 else width
-        yield from plain(f"{name}.", wkv=(both, d), norm=(width,), **({"wgate": (both, d)} if ratio > 1 else {}))
+        yield from plain(
+            f"{name}.", wkv=(both, d), norm=(width,), **({"wgate": (both, d)} if ratio > 1 else {})
+        )
         yield from [(f"{name}.ape", F32, (ratio, both))] * v4
 
     yield from plain("", embed=(129280, d), head=(129280, d), norm=(d,))
@@ -60,14 +70,27 @@ def deepseek_tensors(v4):
     yield from fp8("mtp.0.main_proj", d, 3 * d) + plain("mtp.0.", main_norm=(d,))
     yield from plain("mtp.2.", norm=(d,), confidence_head__proj=(1, d + 256))
     yield from plain(
-        "mtp.2.markov_head.", **dict.fromkeys(["markov_w1", "markov_w2"] if v4 else ["embed", "head"], (129280, 256))
+        "mtp.2.markov_head.",
+        **dict.fromkeys(["markov_w1", "markov_w2"] if v4 else ["embed", "head"], (129280, 256)),
     )
     for i in range(layers + 3):
-        at, experts = f"layers.{i}." if i < layers else f"mtp.{i - layers}.", 256 if v4 else 384 if i < layers else 128
-        yield from plain(
-            at, attn_norm=(d,), ffn_norm=(d,), attn__q_norm=(rank,), attn__kv_norm=(512,), ffn__gate=(experts, d)
+        at, experts = (
+            f"layers.{i}." if i < layers else f"mtp.{i - layers}.",
+            256 if v4 else 384 if i < layers else 128,
         )
-        yield from [*mixer(f"{at}hc_attn"), *mixer(f"{at}hc_ffn"), (f"{at}attn.attn_sink", F32, (64,))]
+        yield from plain(
+            at,
+            attn_norm=(d,),
+            ffn_norm=(d,),
+            attn__q_norm=(rank,),
+            attn__kv_norm=(512,),
+            ffn__gate=(experts, d),
+        )
+        yield from [
+            *mixer(f"{at}hc_attn"),
+            *mixer(f"{at}hc_ffn"),
+            (f"{at}attn.attn_sink", F32, (64,)),
+        ]
         yield (
             (f"{at}ffn.gate.tid2eid", torch.int64, (129280, 6))
             if v4 and i < 3
@@ -92,8 +115,13 @@ def deepseek_tensors(v4):
             yield from compressor(f"{at}attn.compressor", 1 if i == 20 else 2, 512)
             yield from plain(f"{at}attn.indexer.", wk=(128, 512), k_norm=(128,))
         if rows := not v4 and {1: 384006168, 14: 384016682}.get(i):
-            yield from [(f"{at}engram.embed.weight", E4M3, (rows, 256)), (f"{at}engram.embed.scale", E8M0, (rows, 8))]
-            yield from fp8(f"{at}engram.wkv", 5 * d, 6144) + [(f"{at}engram.{x}_weight", BF16, (4, d)) for x in "qk"]
+            yield from [
+                (f"{at}engram.embed.weight", E4M3, (rows, 256)),
+                (f"{at}engram.embed.scale", E8M0, (rows, 8)),
+            ]
+            yield from fp8(f"{at}engram.wkv", 5 * d, 6144) + [
+                (f"{at}engram.{x}_weight", BF16, (4, d)) for x in "qk"
+            ]
 
 
 def gpt_oss_tensors(layers, experts):
@@ -104,14 +132,28 @@ def gpt_oss_tensors(layers, experts):
         ("model.norm.weight", BF16, (d,)),
     ]
     for at in (f"model.layers.{i}." for i in range(layers)):
-        yield from [(f"{at}{name}_layernorm.weight", BF16, (d,)) for name in ("input", "post_attention")]
+        yield from [
+            (f"{at}{name}_layernorm.weight", BF16, (d,)) for name in ("input", "post_attention")
+        ]
         yield f"{at}self_attn.sinks", BF16, (64,)
-        shapes = {"self_attn.q_proj": (4096, d), "self_attn.k_proj": (512, d), "self_attn.v_proj": (512, d)}
-        for name, shape in (shapes | {"self_attn.o_proj": (d, 4096), "mlp.router": (experts, d)}).items():
+        shapes = {
+            "self_attn.q_proj": (4096, d),
+            "self_attn.k_proj": (512, d),
+            "self_attn.v_proj": (512, d),
+        }
+        for name, shape in (
+            shapes | {"self_attn.o_proj": (d, 4096), "mlp.router": (experts, d)}
+        ).items():
             yield from [(f"{at}{name}.weight", BF16, shape), (f"{at}{name}.bias", BF16, shape[:1])]
-        for name, rows in [(f"{at}mlp.experts.gate_up_proj", 2 * d), (f"{at}mlp.experts.down_proj", d)]:
+        for name, rows in [
+            (f"{at}mlp.experts.gate_up_proj", 2 * d),
+            (f"{at}mlp.experts.down_proj", d),
+        ]:
             yield f"{name}_blocks", torch.uint8, (experts, rows, 90, 16)
-            yield from [(f"{name}_scales", torch.uint8, (experts, rows, 90)), (f"{name}_bias", BF16, (experts, rows))]
+            yield from [
+                (f"{name}_scales", torch.uint8, (experts, rows, 90)),
+                (f"{name}_bias", BF16, (experts, rows)),
+            ]
 
 
 RELEASES = {
@@ -122,25 +164,37 @@ RELEASES = {
 }
 
 
-@pytest.mark.parametrize(("release", "size"), [*((name, 1) for name in RELEASES), ("v41", 8), ("gpt-oss-120b", 8)])
+@pytest.mark.parametrize(
+    ("release", "size"), [*((name, 1) for name in RELEASES), ("v41", 8), ("gpt-oss-120b", 8)]
+)
 def test_the_loader_takes_exactly_the_release_s_tensors(tmp_path, release, size):
     raw, listing = RELEASES[release]
     tensors, meta = {name: (dtype, shape) for name, dtype, shape in listing()}, torch.device("meta")
     shard = SimpleNamespace(
-        keys=tensors.keys, get_tensor=lambda name: torch.empty(tensors[name][1], dtype=tensors[name][0], device=meta)
+        keys=tensors.keys,
+        get_tensor=lambda name: torch.empty(tensors[name][1], dtype=tensors[name][0], device=meta),
     )
     config, architecture = CONFIGS[raw["model_type"]](**raw), ARCHITECTURES[raw["model_type"]]
     (tmp_path / "model.safetensors").touch()
     with (
         mock.patch("minidsv4.model.sources.safe_open", lambda *_: shard),
-        mock.patch("minidsv4.model.engram.classes_of_tokens", lambda _: [token % 99092 for token in range(129280)]),
+        mock.patch(
+            "minidsv4.model.engram.classes_of_tokens",
+            lambda _: [token % 99092 for token in range(129280)],
+        ),
     ):
         source = Checkpoint(tmp_path, meta, architecture.aliases, quiet=True)
-        model = architecture(Weights(source, BF16, 1e-6, tmp_path, Ranks(size - 1, size)), config, TorchBackend())
+        model = architecture(
+            Weights(source, BF16, 1e-6, tmp_path, TensorParallelGroup(size - 1, size)),
+            config,
+            TorchBackend(),
+        )
         drafter = DSpark(model) if config.has_drafter else None
     source.close(model.ignored(drafts=True))
     stored = sum(dtype.itemsize * math.prod(shape) for dtype, shape in tensors.values())
-    assert 0.99 < held_bytes([model, drafter]) * size / stored < 1.06  # padding, and what every rank holds
+    assert (
+        0.99 < held_bytes([model, drafter]) * size / stored < 1.06
+    )  # padding, and what every rank holds
 
 
 def folder_with(config, folder):
@@ -154,8 +208,13 @@ def test_plan_says_what_fits_and_what_would(tmp_path, capsys):
     experts = (40 * 384 + 3 * 128) * 3 * 5120 * 2304 * 17 / 32 / 8 / 2**30
     assert experts < float(figures["weights per rank"]) < experts + 3
     assert float(figures["host memory"]) == pytest.approx(768022850 * 264 / 2**30, abs=0.01)
-    assert int(figures["cache capacity"].replace(",", "")) > 1 << 20 and 0.5 < float(figures["floor per token"]) < 1
-    with pytest.raises(SystemExit, match=r"do not fit 2 × 79 GiB.*it fits with --tensor-parallel-size 8"):
+    assert (
+        int(figures["cache capacity"].replace(",", "")) > 1 << 20
+        and 0.5 < float(figures["floor per token"]) < 1
+    )
+    with pytest.raises(
+        SystemExit, match=r"do not fit 2 × 79 GiB.*it fits with --tensor-parallel-size 8"
+    ):
         main(["plan", str(tmp_path), "--tensor-parallel-size", "2"])
     with pytest.raises(SystemExit, match="these do: 1, 2, 4, 8"):
         main(["plan", str(tmp_path), "--tensor-parallel-size", "6"])

@@ -29,8 +29,8 @@ from helpers import (
     watch,
 )
 
+from minidsv4.distributed import TensorParallelGroup
 from minidsv4.mem_cache.translator import Space
-from minidsv4.ranks import Ranks
 
 # Steps of many sizes: with no replay rows, with a few, with only such, and with decodes alone.
 # No selection of the conformance checkpoint comes within 2e-4 of a tie in them.
@@ -46,13 +46,20 @@ JOBS = [
 def bfloat16_engine(pool, target, **options):
     cache = "auto" if pool.endswith("-rounded") else "bfloat16"
     return engine_with(
-        pool.removesuffix("-rounded"), target, proposals=3, dtype="bfloat16", kv_cache_dtype=cache, **options
+        pool.removesuffix("-rounded"),
+        target,
+        proposals=3,
+        dtype="bfloat16",
+        kv_cache_dtype=cache,
+        **options,
     )
 
 
 def snapshot(engine):
     return [
-        (space, buffer.to("cpu", copy=True)) for space in engine.cache.spaces for buffer in pool_bytes(engine, space)
+        (space, buffer.to("cpu", copy=True))
+        for space in engine.cache.spaces
+        for buffer in pool_bytes(engine, space)
     ]
 
 
@@ -61,9 +68,14 @@ def assert_only_changed(engine, before, rows):
     pool, size = engine.runner.pool, engine.options.block_size
     for (space, old), (_, new) in zip(before, snapshot(engine), strict=True):
         changed = {(page, entry) for page, entry in (old != new).any(2).nonzero().tolist() if page}
-        count = old.shape[1]  # of a page's entries: a ring of states, or one for every few positions
+        count = old.shape[
+            1
+        ]  # of a page's entries: a ring of states, or one for every few positions
         allowed = {
-            (pages[own].get(p // size), p % size % count if space == Space.WINDOW else p % size * count // size)
+            (
+                pages[own].get(p // size),
+                p % size % count if space == Space.WINDOW else p % size * count // size,
+            )
             for pages, p in rows
             for own in (Space if pool.unified else [space])
         }
@@ -71,7 +83,9 @@ def assert_only_changed(engine, before, rows):
 
 
 @on([target for target in TARGETS if target.graphs])
-@pytest.mark.parametrize("pool", ["v41-rounded", "v41", "v4", "v4-128-rounded", "llama", "static", "unified"])
+@pytest.mark.parametrize(
+    "pool", ["v41-rounded", "v41", "v4", "v4-128-rounded", "llama", "static", "unified"]
+)
 def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, pool):
     def serve(junk):
         engine, before, rows, shapes = bfloat16_engine(pool, target, overlap=False), [], [], set()
@@ -82,7 +96,10 @@ def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, po
             before[:], rows[:] = snapshot(engine), []
             shapes.add((len(step.decodes), len(step.prefills)))
             for span in step.spans:
-                pages = {space: dict(held) for space, held in engine.scheduler.running[span.request].pages.items()}
+                pages = {
+                    space: dict(held)
+                    for space, held in engine.scheduler.running[span.request].pages.items()
+                }
                 count = max(span.most, B) if step.proposals and span in step.decodes else span.rows
                 rows.extend((pages, span.request.length + k) for k in range(count))
 
@@ -118,7 +135,9 @@ def test_graphs_with_dspark_give_the_plain_cpu_run(target, mode):
 def test_a_graph_equals_the_eager_step_of_the_same_padded_shape(target, mode, dtype):
     def serve():
         model, cache = (CHECKPOINT, dtype) if dtype == "float32" else (SMOOTH, "auto")
-        engine = engine_for(model, target, proposals=3, decoder_replay=mode, dtype=dtype, kv_cache_dtype=cache)
+        engine = engine_for(
+            model, target, proposals=3, decoder_replay=mode, dtype=dtype, kv_cache_dtype=cache
+        )
         return run(engine, *JOBS), [buffer[1:] for _, buffer in snapshot(engine)]
 
     results, pool = serve()
@@ -131,7 +150,10 @@ def test_a_graph_equals_the_eager_step_of_the_same_padded_shape(target, mode, dt
 @on([TRITON])
 def test_graphs_read_engram_s_tables_from_host_memory(target):
     engine = engine_for(CHECKPOINT, target, proposals=3, engram_memory="host")
-    assert [engram.table.data.is_cpu for engram in engine.runner.model.engrams.values()] == [True, True]
+    assert [engram.table.data.is_cpu for engram in engine.runner.model.engrams.values()] == [
+        True,
+        True,
+    ]
     assert_plain(engine, *JOBS)
 
 
@@ -139,10 +161,15 @@ def test_graphs_read_engram_s_tables_from_host_memory(target):
 def test_graphs_replay_nccl_s_collectives(target):
     """The drafter's logits are gathered inside its graph, so without that no proposal would be accepted."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    with mock.patch("minidsv4.engine.engine.join", return_value=Ranks(0, 1, dist.new_group(backend="nccl"))):
+    with mock.patch(
+        "minidsv4.engine.engine.join",
+        return_value=TensorParallelGroup(0, 1, dist.new_group(backend="nccl")),
+    ):
         engine = engine_for(variant(), target, proposals=3)
     with mock.patch.object(dist, "all_reduce") as reduce:
         results = assert_plain(engine, *JOBS)
-    assert engine.ranks.devices and not reduce.called  # from Python
-    assert [x.runs for x in results] == [x.runs for x in run(engine_for(CHECKPOINT, target, proposals=3), *JOBS)]
+    assert engine.tp.device_group and not reduce.called  # from Python
+    assert [x.runs for x in results] == [
+        x.runs for x in run(engine_for(CHECKPOINT, target, proposals=3), *JOBS)
+    ]
     assert engine.counters.accepted_tokens > 0

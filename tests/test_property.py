@@ -25,11 +25,16 @@ from helpers import (
 # A selection near a tie can flip with the order of a sum. These two seeds have one within 1e-5.
 SEEDS = [seed for seed in range(int(os.environ.get("MINIDSV4_SEEDS", 30))) if seed not in (5, 18)]
 CASES = [
-    (PADDED if seed % 4 == 2 else CPU).param("llama" if seed % 7 == 6 else "v41", MODES[seed % 3], seed)
+    (PADDED if seed % 4 == 2 else CPU).param(
+        "llama" if seed % 7 == 6 else "v41", MODES[seed % 3], seed
+    )
     for seed in SEEDS
 ]
 # These stay 2e-4 from any tie, and turn on speculation, overlap and the prefix cache.
-CASES += [TRITON.param("v41", mode, seed) for mode, seed in [("off", 324), ("bounded", 469), ("exact", 74)]]
+CASES += [
+    TRITON.param("v41", mode, seed)
+    for mode, seed in [("off", 324), ("bounded", 469), ("exact", 74)]
+]
 CASES += [CUDA_TORCH.param("v41", "bounded", 358)]
 OTHERS = ["v4", "static", "unified", "v4-128"]
 CASES += [
@@ -37,7 +42,11 @@ CASES += [
     for seed in SEEDS
     if seed < 20 or "MINIDSV4_SEEDS" in os.environ
 ]
-CASES += [target.param(pool, "bounded", 469) for target in (TRITON, CUDA_TORCH) for pool in [*OTHERS, "llama"]]
+CASES += [
+    target.param(pool, "bounded", 469)
+    for target in (TRITON, CUDA_TORCH)
+    for pool in [*OTHERS, "llama"]
+]
 
 
 def random_jobs(rng, crowded, start):
@@ -49,16 +58,22 @@ def random_jobs(rng, crowded, start):
     jobs, stems = [], [tokens(20) + tokens(40) for _ in range(2)]
     for _ in range(rng.randint(4, 6)):
         stem, arrives = rng.choice(stems), rng.choice([0, rng.randrange(3 if crowded else 25)])
-        prompt = rng.choice([stem, stem + tokens(20), stem[: rng.randrange(len(stem))] + tokens(12)])
+        prompt = rng.choice(
+            [stem, stem + tokens(20), stem[: rng.randrange(len(stem))] + tokens(12)]
+        )
         prompt = prompt[: rng.randint(3, 20)] if crowded else prompt
         stems.append(prompt[:60])
         seeded = dict(temperature=rng.choice([0.3, 1.0]), seed=rng.getrandbits(64))
-        params = rng.choice([{}, {}, seeded, seeded | dict(top_k=40, top_p=0.9, min_p=0.01)]) | dict(
+        params = rng.choice(
+            [{}, {}, seeded, seeded | dict(top_k=40, top_p=0.9, min_p=0.01)]
+        ) | dict(
             prompt_logprobs_from=rng.choice([None, None, None, rng.randint(1, len(prompt))]),
             stop_token_ids=rng.choice([[], tokens(60)]),
             aborts=rng.choice([None, None, None, arrives + rng.randrange(8)]),
         )
-        jobs.append(Job(start + prompt, 20 if crowded else rng.randint(0, 16), arrives=arrives, **params))
+        jobs.append(
+            Job(start + prompt, 20 if crowded else rng.randint(0, 16), arrives=arrives, **params)
+        )
     return jobs
 
 
@@ -67,7 +82,8 @@ def random_options(rng, jobs, crowded, pool):
     least = -(-max(len(job.prompt) + job.params.max_tokens + 1 for job in jobs) // page)
     return dict(
         block_size=page,
-        kv_cache_tokens=page * (least if crowded else rng.choice([least, least + rng.randrange(least), 4 * least])),
+        kv_cache_tokens=page
+        * (least if crowded else rng.choice([least, least + rng.randrange(least), 4 * least])),
         max_num_seqs=6 if crowded else rng.randint(1, 6),
         max_num_batched_tokens=rng.choice([rng.randint(3, 12), rng.randint(13, 40), 64]),
         enable_prefix_caching=rng.random() < 0.75,
@@ -89,8 +105,11 @@ def test_any_schedule_gives_the_plain_run(target, pool, mode, seed):
 
 
 @pytest.mark.parametrize(
-    ("target", "pool"), [target.param(pool) for target in (TRITON, FLASHINFER) for pool in ["v41", *OTHERS, "llama"]]
+    ("target", "pool"),
+    [target.param(pool) for target in (TRITON, FLASHINFER) for pool in ["v41", *OTHERS, "llama"]],
 )
 def test_any_schedule_stays_near_the_plain_run_in_bfloat16(target, pool):
     jobs, options = case(pool, 469)
-    assert_near_plain(engine_with(pool, target, dtype="bfloat16", kv_cache_dtype="bfloat16", **options), *jobs)
+    assert_near_plain(
+        engine_with(pool, target, dtype="bfloat16", kv_cache_dtype="bfloat16", **options), *jobs
+    )

@@ -30,16 +30,44 @@ def test_nothing_compiles_after_start_up_and_graphs_equal_eager_steps(tmp_path):
     import triton
 
     (tmp_path / "config.json").write_text(json.dumps(FEW_LAYERS))
-    options = dict(kv_cache_tokens=32768, max_num_seqs=24, max_num_batched_tokens=2048, enable_prefix_caching=False)
-    llm, rng, compiled = LLM(tmp_path, load_format="dummy", num_speculative_tokens=5, **options), random.Random(0), []
-    params, built = SamplingParams(max_tokens=6, temperature=0, logprobs=1), cuda.kernel.cache_info().misses
+    options = dict(
+        kv_cache_tokens=32768,
+        max_num_seqs=24,
+        max_num_batched_tokens=2048,
+        enable_prefix_caching=False,
+    )
+    llm, rng, compiled = (
+        LLM(tmp_path, load_format="dummy", num_speculative_tokens=5, **options),
+        random.Random(0),
+        [],
+    )
+    params, built = (
+        SamplingParams(max_tokens=6, temperature=0, logprobs=1),
+        cuda.kernel.cache_info().misses,
+    )
 
     def generate(*lengths):
-        return llm.generate([rng.choices(range(FLASH["vocab_size"]), k=length) for length in lengths], params)
+        return llm.generate(
+            [rng.choices(range(FLASH["vocab_size"]), k=length) for length in lengths], params
+        )
 
-    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"])):
-        for lengths in [[1], [7, 30], [129], [333] * 3, [5000], [45] * 17, rng.choices(range(1, 700), k=24)]:
-            assert torch.tensor([x.logprob for answer in generate(*lengths) for x in answer.logprobs]).isfinite().all()
+    with mock.patch.object(
+        triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"])
+    ):
+        for lengths in [
+            [1],
+            [7, 30],
+            [129],
+            [333] * 3,
+            [5000],
+            [45] * 17,
+            rng.choices(range(1, 700), k=24),
+        ]:
+            assert (
+                torch.tensor([x.logprob for answer in generate(*lengths) for x in answer.logprobs])
+                .isfinite()
+                .all()
+            )
     assert compiled == [] and cuda.kernel.cache_info().misses == built
 
     # Kernels start early, so a missing wait would show here. These steps need no padding: 6, 24 and 96 rows.

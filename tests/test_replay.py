@@ -25,7 +25,9 @@ REPLAYED = dict(bounded=W, exact=1 + (LAYERS - 1 - CUT) * (W - 1))  # rows of a 
 @pytest.mark.parametrize("length", [1, 22, 23, 49, 101])
 def test_exact_equals_off(length):
     job = Job(IDS[:length], 8)
-    assert_same(run(engine_for(decoder_replay="exact", proposals=3), job)[0], plain(job, QUICK, "off"))
+    assert_same(
+        run(engine_for(decoder_replay="exact", proposals=3), job)[0], plain(job, QUICK, "off")
+    )
 
 
 def test_exact_equals_off_on_the_taps_and_no_later_start_does():
@@ -58,7 +60,10 @@ def test_replay_does_not_start_in_a_released_page(mode):
     run(engine, Job(IDS[:60], 1))
     for shared in range(W - 1, 2 * W + 2):
         # The replay starts where the cached prefix ends, and then inside it.
-        prompts = IDS[:shared] + random_tokens(REPLAYED[mode], shared), IDS[: shared + REPLAYED[mode]]
+        prompts = (
+            IDS[:shared] + random_tokens(REPLAYED[mode], shared),
+            IDS[: shared + REPLAYED[mode]],
+        )
         results = assert_plain(engine, *(Job(prompt, 2) for prompt in prompts))
         assert [result.cached_tokens for result in results] == [shared // 2 * 2] * 2
 
@@ -77,5 +82,10 @@ def test_prompt_logprobs_read_no_row_that_replay_dropped(mode):
 def test_a_hit_stops_before_the_first_scored_row():
     engine = engine_for(decoder_replay="off")
     run(engine, Job(IDS[:40], 1))
-    results = assert_plain(engine, *(Job(IDS[:40], 0, prompt_logprobs_from=first) for first in (16, 17)))
-    assert [(r.cached_tokens, len(r.prompt_logprobs), r.tokens) for r in results] == [(12, 24, []), (16, 23, [])]
+    results = assert_plain(
+        engine, *(Job(IDS[:40], 0, prompt_logprobs_from=first) for first in (16, 17))
+    )
+    assert [(r.cached_tokens, len(r.prompt_logprobs), r.tokens) for r in results] == [
+        (12, 24, []),
+        (16, 23, []),
+    ]

@@ -6,7 +6,12 @@ import math
 import pytest
 import torch
 from helpers import IDS, VOCABULARY, Job, assert_close, engine_for, plain, run
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from minidsv4.engine.sampler import keep_likeliest
 from minidsv4.kernels.sampling import choose
@@ -23,7 +28,10 @@ def draws(temperature, key, position):
 def assert_distributed(samples, chances):
     """Each count is within 4.5 standard deviations of its mean."""
     mean = len(samples) * chances
-    assert ((samples.bincount(minlength=len(chances)) - mean).abs() <= 4.5 * (mean * (1 - chances)).sqrt()).all()
+    assert (
+        (samples.bincount(minlength=len(chances)) - mean).abs()
+        <= 4.5 * (mean * (1 - chances)).sqrt()
+    ).all()
 
 
 @pytest.mark.parametrize("temperature", [0.7, 1.0, 3.0])
@@ -36,19 +44,31 @@ def test_draws_follow_the_softmax_independently(temperature, key, position):
     tokens, chances = draws(temperature, key, position), (LOGITS / temperature).softmax(0)
     assert_distributed(tokens, chances)
     if temperature > 1:  # where no pair is rare
-        assert_distributed(tokens[0::2] * len(LOGITS) + tokens[1::2], chances.outer(chances).flatten())
+        assert_distributed(
+            tokens[0::2] * len(LOGITS) + tokens[1::2], chances.outer(chances).flatten()
+        )
 
 
 def test_temperature_zero_is_greedy_beside_rows_that_sample():
-    tokens = choose(LOGITS.expand(200, -1), torch.tensor([0.0, 5.0]).repeat(100), COUNTING[:200], CONSTANT[:200])
+    tokens = choose(
+        LOGITS.expand(200, -1), torch.tensor([0.0, 5.0]).repeat(100), COUNTING[:200], CONSTANT[:200]
+    )
     assert set(tokens[0::2].tolist()) == {0} and set(tokens[1::2].tolist()) == set(range(6))
 
 
 def test_filters_keep_what_the_warpers_of_transformers_keep():
-    settings = list(itertools.product([0.5, 1.0, 2.0], [1, 7, 50, 1000], [1e-6, 0.5, 0.9, 1.0], [0.0, 0.05, 1.0]))
-    logits = 2.5 * torch.randn(len(settings), VOCABULARY, generator=torch.Generator().manual_seed(0))
+    settings = list(
+        itertools.product(
+            [0.5, 1.0, 2.0], [1, 7, 50, 1000], [1e-6, 0.5, 0.9, 1.0], [0.0, 0.05, 1.0]
+        )
+    )
+    logits = 2.5 * torch.randn(
+        len(settings), VOCABULARY, generator=torch.Generator().manual_seed(0)
+    )
     kept = keep_likeliest(logits, *torch.tensor(settings).split(1, 1))
-    for own, scores, (temperature, top_k, top_p, min_p) in zip(kept, logits[:, None], settings, strict=True):
+    for own, scores, (temperature, top_k, top_p, min_p) in zip(
+        kept, logits[:, None], settings, strict=True
+    ):
         warped = TopKLogitsWarper(top_k)(None, TemperatureLogitsWarper(temperature)(None, scores))
         warped = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, warped))
         assert torch.equal(own, scores.where(warped.isfinite(), -math.inf)[0])
@@ -56,7 +76,9 @@ def test_filters_keep_what_the_warpers_of_transformers_keep():
 
 def test_each_request_is_filtered_by_its_own_settings_and_scored_before_them():
     greedy, filters = plain(Job(IDS[:9], 6)), [dict(top_k=1), dict(top_p=1e-6), dict(min_p=1), {}]
-    *narrow, free = run(engine_for(), *(Job(IDS[:9], 6, temperature=5, seed=1, **params) for params in filters))
+    *narrow, free = run(
+        engine_for(), *(Job(IDS[:9], 6, temperature=5, seed=1, **params) for params in filters)
+    )
     for result in narrow:
         assert result.tokens == greedy.tokens
         assert_close([x.logprob for x in result.logprobs], [x.logprob for x in greedy.logprobs])
@@ -66,7 +88,8 @@ def test_each_request_is_filtered_by_its_own_settings_and_scored_before_them():
 def test_only_an_equal_seed_repeats_the_text():
     seeds = [1, 2, -1, 1 + 2**64, None, None, 1]
     *texts, again = (
-        tuple(r.tokens) for r in run(engine_for(), *(Job(IDS[:9], 6, temperature=5, seed=s) for s in seeds))
+        tuple(r.tokens)
+        for r in run(engine_for(), *(Job(IDS[:9], 6, temperature=5, seed=s) for s in seeds))
     )
     assert again == texts[0] and len(set(texts)) == len(texts)
 

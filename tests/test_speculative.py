@@ -24,7 +24,9 @@ from helpers import (
 
 from minidsv4.speculative.budget import PROBE_EVERY, RowBudget, allot
 
-ROOMY = dict(proposals=B, max_num_seqs=B + 1, max_num_batched_tokens=64)  # for every accept count in one step
+ROOMY = dict(
+    proposals=B, max_num_seqs=B + 1, max_num_batched_tokens=64
+)  # for every accept count in one step
 
 
 def scripted(engine, text, right):
@@ -34,7 +36,9 @@ def scripted(engine, text, right):
         for row, request_id, position in real_rows(engine, batch)[::B]:
             proposals = (text + [0] * 2 * B)[position + 1 : position + 1 + B]
             wrong = right(request_id, position)
-            draft.tokens[row // B] = torch.tensor([(t + (k == wrong)) % VOCABULARY for k, t in enumerate(proposals)])
+            draft.tokens[row // B] = torch.tensor(
+                [(t + (k == wrong)) % VOCABULARY for k, t in enumerate(proposals)]
+            )
 
     return watch(type(engine.runner.drafter), "__call__", script)
 
@@ -49,7 +53,9 @@ def test_rejected_tokens_leave_the_compressor_and_accepted_ones_enter_it(length,
     engine, text = engine_for(overlap=overlap, **ROOMY), continued(IDS[:length])
     with scripted(engine, text, lambda request_id, _: request_id):
         results = assert_plain(engine, *[Job(IDS[:length], 2 * B + 4)] * (B + 1))
-    assert [result.runs[:3] for result in results] == [[1, accepted + 1, accepted + 1] for accepted in range(B + 1)]
+    assert [result.runs[:3] for result in results] == [
+        [1, accepted + 1, accepted + 1] for accepted in range(B + 1)
+    ]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -59,7 +65,9 @@ def test_nothing_follows_a_stop_inside_an_accepted_run(stop, overlap):
     *before, last = answer = text[10 : 10 + count]
     assert last not in before
     params = dict(
-        eos=dict(ignore_eos=False), stop_token_ids=dict(stop_token_ids=[last]), max_tokens=dict(max_tokens=count)
+        eos=dict(ignore_eos=False),
+        stop_token_ids=dict(stop_token_ids=[last]),
+        max_tokens=dict(max_tokens=count),
     )
     model = variant(hc_sinkhorn_iters=2, eos_token_id=[last]) if stop == "eos" else QUICK
     engine = engine_for(model, overlap=overlap, **ROOMY)
@@ -77,7 +85,11 @@ def test_accepted_runs_stop_at_the_end_of_a_full_pool(overlap):
     engine = engine_for(proposals=B, overlap=overlap, kv_cache_tokens=24)
     with scripted(engine, text := continued(IDS[:10]), lambda *_: B):
         (result,) = run(engine, Job(IDS[:10], None))
-    assert (result.tokens, result.runs, result.finish_reason) == (text[10:], [1, B + 1, B + 1, 1], "length")
+    assert (result.tokens, result.runs, result.finish_reason) == (
+        text[10:],
+        [1, B + 1, B + 1, 1],
+        "length",
+    )
     assert engine.scheduler.preemptions == 0
 
 
@@ -118,15 +130,22 @@ def test_the_drafter_samples_with_the_models_noise():
 
 
 def test_allot_gives_the_budget_to_the_worthiest_proposals():
-    worth = torch.tensor([[0.9, 0.5, 0.1], [0.6, 0.5, 0.5], [0.0, 0.0, 0.0], [-1, -1, -1]])  # the last is padding
+    worth = torch.tensor(
+        [[0.9, 0.5, 0.1], [0.6, 0.5, 0.5], [0.0, 0.0, 0.0], [-1, -1, -1]]
+    )  # the last is padding
     order = [0, 1, 0, 1, 1, 0, 2, 2, 2]
     for budget in range(len(order) + 1):
-        assert allot(worth, torch.tensor(budget)).tolist() == [order[:budget].count(row) for row in range(4)]
+        assert allot(worth, torch.tensor(budget)).tolist() == [
+            order[:budget].count(row) for row in range(4)
+        ]
 
 
 def budget_after(worth, accepted, row_seconds, draft_seconds=0.1):
     budget = RowBudget(
-        B, None, {rows: 1 + rows * row_seconds for rows in range(1, 25)}, {1: draft_seconds, 4: draft_seconds}
+        B,
+        None,
+        {rows: 1 + rows * row_seconds for rows in range(1, 25)},
+        {1: draft_seconds, 4: draft_seconds},
     )
     for _ in range(100):
         budget.observe([worth], B, accepted)
@@ -141,7 +160,9 @@ def test_the_budget_verifies_everything_until_it_has_seen_a_draft():
     assert RowBudget(B).choose(3) == 3 * B
 
 
-@pytest.mark.parametrize(("requests", "row_seconds"), list(itertools.product([1, 4], [0, 0.03, 0.2, 2])))
+@pytest.mark.parametrize(
+    ("requests", "row_seconds"), list(itertools.product([1, 4], [0, 0.03, 0.2, 2]))
+)
 def test_the_budget_maximises_tokens_over_time(requests, row_seconds):
     worth = [0.9, 0.6, 0.3, 0.15, 0.05]
 
@@ -149,7 +170,9 @@ def test_the_budget_maximises_tokens_over_time(requests, row_seconds):
         tokens = requests + sum(sorted(worth * requests, reverse=True)[:rows])
         return tokens / (1 + (requests + rows) * row_seconds + 0.1 * bool(rows))
 
-    assert budget_after(worth, 2, row_seconds).choose(requests) == max(range(requests * B + 1), key=rate)
+    assert budget_after(worth, 2, row_seconds).choose(requests) == max(
+        range(requests * B + 1), key=rate
+    )
 
 
 def test_the_budget_distrusts_a_confidence_head_that_is_too_sure():

@@ -109,7 +109,9 @@ def test_a_config_that_does_not_add_up_is_refused(changes, words):
     ],
 )
 def test_a_llama_that_would_be_computed_wrongly_is_refused(tmp_path, changes, words):
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny_llama() / "config.json").read_text()) | changes))
+    (tmp_path / "config.json").write_text(
+        json.dumps(json.loads((tiny_llama() / "config.json").read_text()) | changes)
+    )
     assert words in refusal(tmp_path, load_format="dummy")
 
 
@@ -133,8 +135,15 @@ def test_the_loader_skips_no_tensor_and_leaves_none_unfilled(name, tensor, words
 def test_image_tensors_and_the_other_markov_names_load():
     def repackage(tensors):
         for own, other in [("embed", "markov_w1"), ("head", "markov_w2")]:
-            tensors[f"mtp.2.markov_head.{other}.weight"] = tensors.pop(f"mtp.2.markov_head.{own}.weight")
-        images = "vision.blocks.0.weight", "aligner.w1.weight", "image_start", "layers.0.ffn.gate.bias_vl"
+            tensors[f"mtp.2.markov_head.{other}.weight"] = tensors.pop(
+                f"mtp.2.markov_head.{own}.weight"
+            )
+        images = (
+            "vision.blocks.0.weight",
+            "aligner.w1.weight",
+            "image_start",
+            "layers.0.ffn.gate.bias_vl",
+        )
         return tensors | {name: torch.ones(2) for name in images}
 
     logits, job = [], Job(IDS[:9])
@@ -148,7 +157,10 @@ def test_image_tensors_and_the_other_markov_names_load():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (dict(kv_cache_tokens=63, max_model_len=64), "holds 48 tokens in pages of 16, too few for one request of 64"),
+        (
+            dict(kv_cache_tokens=63, max_model_len=64),
+            "holds 48 tokens in pages of 16, too few for one request of 64",
+        ),
         (dict(kv_cache_tokens=15), "raise --kv-cache-tokens"),
         (dict(kv_cache_tokens=10**12), "lower --kv-cache-tokens"),
         (dict(max_model_len=4097), "exceeds the model's 4096 positions"),
@@ -169,7 +181,9 @@ def test_options_that_cannot_be_served_are_refused(options, words):
 
 def test_a_backend_that_is_not_installed_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "minidsv4.attention.flashinfer_backend", None)
-    assert "the flashinfer attention backend is not installed" in refusal(attention_backend="flashinfer")
+    assert "the flashinfer attention backend is not installed" in refusal(
+        attention_backend="flashinfer"
+    )
 
 
 def test_cuda_without_a_gpu_is_refused(monkeypatch):
@@ -187,7 +201,11 @@ def test_the_pool_stays_within_its_memory(caching):
     options = EngineOptions(model="", enable_prefix_caching=caching)
     for budget in (1 << 16, 1 << 19, 1 << 21, 1 << 24):
         pages = choose_room(options, load, pool, budget).pages
-        assert budget / 2 < sum(count * pool.page_bytes(space) for space, count in pages.items()) <= budget
+        assert (
+            budget / 2
+            < sum(count * pool.page_bytes(space) for space, count in pages.items())
+            <= budget
+        )
         assert pages[Space.WINDOW] >= min(pages[Space.FULL], load.rows // pool.page_size)
     for budget in (100, -1 << 30):
         with pytest.raises(StartupError, match=r"holds 0 tokens.*raise --gpu-memory-utilization"):

@@ -11,16 +11,23 @@ from helpers import Job, assert_close, drafts, engine_for, prompt_logits, random
 from training.topics import draw_topic
 from training.train import train
 
-PROMPT = [token % 300 for token in random_tokens(80, seed=1)]  # longer than the window, and than all candidates
+PROMPT = [
+    token % 300 for token in random_tokens(80, seed=1)
+]  # longer than the window, and than all candidates
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("trained"), random.Random(0)
     topics = [draw_topic(rng, ["fern", "lamp"]) for _ in range(40)]
-    stories = [dict(hero=t.hero, request=t.request, story=f"Once there was {t.told}. It was glad.") for t in topics]
+    stories = [
+        dict(hero=t.hero, request=t.request, story=f"Once there was {t.told}. It was glad.")
+        for t in topics
+    ]
     (folder / "stories.jsonl").write_text("\n".join(map(json.dumps, stories)))
-    return train(folder / "stories.jsonl", folder, steps=5, draft_steps=2, batch=2, device="cpu"), folder
+    return train(
+        folder / "stories.jsonl", folder, steps=5, draft_steps=2, batch=2, device="cpu"
+    ), folder
 
 
 @torch.no_grad()
@@ -39,8 +46,12 @@ def test_logits(trained, first):
 def test_logits_with_rounded_caches(trained):
     model, folder = trained
     served = prompt_logits(engine_for(folder, kv_cache_dtype="auto"), PROMPT)
-    rounded, plain = ((served - forward(model, PROMPT, 0, on)[0][0]).abs().amax(1) for on in (True, False))
-    assert rounded[:8].max() < 1e-3 < plain[:8].min()  # later rows may follow a value that rounded the other way
+    rounded, plain = (
+        (served - forward(model, PROMPT, 0, on)[0][0]).abs().amax(1) for on in (True, False)
+    )
+    assert (
+        rounded[:8].max() < 1e-3 < plain[:8].min()
+    )  # later rows may follow a value that rounded the other way
 
 
 def test_training_goes_on_from_an_export(trained, tmp_path):

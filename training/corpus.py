@@ -39,7 +39,9 @@ def whole_sentences(text: str) -> str:
 
 def is_fit(story: str) -> bool:
     """Long enough, in plain characters, and without loops."""
-    return bool(re.fullmatch(r"""[A-Za-z ,.!?'"-]{250,}""", story)) and distinct_trigrams(story) > 0.92
+    return (
+        bool(re.fullmatch(r"""[A-Za-z ,.!?'"-]{250,}""", story)) and distinct_trigrams(story) > 0.92
+    )
 
 
 def tell(llm: LLM, topics: list[Topic]) -> list[tuple[Topic, str]]:
@@ -47,21 +49,31 @@ def tell(llm: LLM, topics: list[Topic]) -> list[tuple[Topic, str]]:
     for start, tokens in PARTS.items():
         stories = [(topic, story + start.format(topic.told)) for topic, story in stories]
         params = SamplingParams(max_tokens=tokens, temperature=0.45, frequency_penalty=0.15)
-        answers = llm.generate([PROMPT.format(topic.told) + story for topic, story in stories], params)
+        answers = llm.generate(
+            [PROMPT.format(topic.told) + story for topic, story in stories], params
+        )
         parts = [whole_sentences(answer.text) for answer in answers]
-        stories = [(topic, story + part) for (topic, story), part in zip(stories, parts, strict=True) if part]
+        stories = [
+            (topic, story + part)
+            for (topic, story), part in zip(stories, parts, strict=True)
+            if part
+        ]
     return [(topic, story) for topic, story in stories if is_fit(story)]
 
 
 def write(path: Path, tokens: int, writer: str) -> None:
     at_once = 512 if torch.cuda.is_available() else 32
     llm, rng, done = LLM(writer, max_num_seqs=at_once, max_model_len=256), random.Random(), 0
-    nouns = nouns_in({word[1:] for word in llm.tokenizer.backend.get_vocab() if word.startswith("Ġ")})
+    nouns = nouns_in(
+        {word[1:] for word in llm.tokenizer.backend.get_vocab() if word.startswith("Ġ")}
+    )
     while done < tokens:
         stories = tell(llm, [draw_topic(rng, nouns) for _ in range(at_once)])
         with path.open("a") as file:
             for topic, story in stories:
-                print(json.dumps(dict(hero=topic.hero, request=topic.request, story=story)), file=file)
+                print(
+                    json.dumps(dict(hero=topic.hero, request=topic.request, story=story)), file=file
+                )
                 done += len(llm.tokenizer.encode(story))
         print(f"{done} tokens", flush=True)
 

@@ -16,8 +16,14 @@ from training.topics import is_held_out
 
 Story = dict[str, str]  # hero, request and story
 OPENING = 24  # tokens
-GRIM = re.compile(r"\b(dead|died|kill|murder|wars?\b|gun|bomb|terror|blood|naked|drug|slave)")  # these are left out
-SYSTEM_PROMPTS = ["You are a helpful assistant.", "You tell stories to children.", "Answer in a few short sentences."]
+GRIM = re.compile(
+    r"\b(dead|died|kill|murder|wars?\b|gun|bomb|terror|blood|naked|drug|slave)"
+)  # these are left out
+SYSTEM_PROMPTS = [
+    "You are a helpful assistant.",
+    "You tell stories to children.",
+    "Answer in a few short sentences.",
+]
 
 
 class Chat(NamedTuple):
@@ -48,12 +54,20 @@ def renamed(stories: list[Story]) -> list[Story]:
 
 def train_tokenizer(stories: list[Story], size: int) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=SPECIAL_TOKENS, initial_alphabet=alphabet, show_progress=False
+        vocab_size=size,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
-    tokenizer.train_from_iterator((story[part] for story in stories for part in ("request", "story")), trainer)
+    tokenizer.train_from_iterator(
+        (story[part] for story in stories for part in ("request", "story")), trainer
+    )
     return tokenizer
 
 
@@ -63,21 +77,35 @@ def as_chats(stories: list[Story], tokenizer: Tokenizer, turns: int = 1) -> list
     for index in range(len(stories) // turns):
         told, thinks = stories[index * turns : (index + 1) * turns], index % 2 == 0
         said = [("system", SYSTEM_PROMPTS[index % 3])] if index % 7 == 0 else []
-        said += [part for story in told for part in (("user", story["request"]), ("assistant", story["story"]))]
+        said += [
+            part
+            for story in told
+            for part in (("user", story["request"]), ("assistant", story["story"]))
+        ]
         messages = [{"role": role, "content": text} for role, text in said[:-1]]
         effort = ["high", "low", "high", "max"][index // 2 % 4] if thinks else "none"
         body = {"model": "DeepSeek-V4.1-Flash", "messages": messages, "reasoning_effort": effort}
-        conversation = recipe.ChatCompletionRequest(body).convert(recipe.ConversionOptions()).conversation
-        texts += [encoding.render_conversation(conversation).prompt, "</think>" * thinks + said[-1][1]]
+        conversation = (
+            recipe.ChatCompletionRequest(body).convert(recipe.ConversionOptions()).conversation
+        )
+        texts += [
+            encoding.render_conversation(conversation).prompt,
+            "</think>" * thinks + said[-1][1],
+        ]
     ids = [text.ids for text in tokenizer.encode_batch_fast(texts)]
-    return [Chat([*prompt, *answer, EOS], len(prompt)) for prompt, answer in zip(ids[::2], ids[1::2], strict=True)]
+    return [
+        Chat([*prompt, *answer, EOS], len(prompt))
+        for prompt, answer in zip(ids[::2], ids[1::2], strict=True)
+    ]
 
 
 def batch_of(chats: list[Chat], device: str) -> tuple[Tensor, Tensor]:
     """Tokens, padded to a length that every ratio and block divides, and the prompts' lengths."""
     width = -(-max(len(chat.tokens) for chat in chats) // 8) * 8
     tokens = [chat.tokens + [PAD] * (width - len(chat.tokens)) for chat in chats]
-    return torch.tensor(tokens, device=device), torch.tensor([chat.prompt_length for chat in chats], device=device)
+    return torch.tensor(tokens, device=device), torch.tensor(
+        [chat.prompt_length for chat in chats], device=device
+    )
 
 
 class Batches:
@@ -85,13 +113,20 @@ class Batches:
 
     def __init__(self, stories: list[Story], tokenizer: Tokenizer, size: int, device: str) -> None:
         self.device = device
-        openings = [Chat(tokens[: end + OPENING], end) for tokens, end in as_chats(renamed(stories), tokenizer)]
+        openings = [
+            Chat(tokens[: end + OPENING], end)
+            for tokens, end in as_chats(renamed(stories), tokenizer)
+        ]
         kinds = [(as_chats(stories, tokenizer, turns), -(-size // turns)) for turns in (1, 2, 4)]
         self.kinds = [
-            (sorted(chats, key=lambda chat: len(chat.tokens)), count) for chats, count in [*kinds, (openings, 3 * size)]
+            (sorted(chats, key=lambda chat: len(chat.tokens)), count)
+            for chats, count in [*kinds, (openings, 3 * size)]
         ]
 
     def draw(self, openings: bool) -> tuple[Tensor, Tensor]:
-        [(chats, count)], quarter = random.choices(self.kinds, [8, 2, 1, 6 * openings]), random.randrange(4)
+        [(chats, count)], quarter = (
+            random.choices(self.kinds, [8, 2, 1, 6 * openings]),
+            random.randrange(4),
+        )
         alike = chats[quarter * len(chats) // 4 : (quarter + 1) * len(chats) // 4]
         return batch_of(random.choices(alike, k=count), self.device)

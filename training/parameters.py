@@ -34,11 +34,20 @@ class Parameters:
         self.earlier: dict[str, Tensor] = {}  # an export to start from
 
     def __call__(
-        self, name: str, kind: Kind, *shape: int, mean: float | Tensor = 0, spread: float | None = None
+        self,
+        name: str,
+        kind: Kind,
+        *shape: int,
+        mean: float | Tensor = 0,
+        spread: float | None = None,
     ) -> Tensor:
         if name not in self.values:
             spread = shape[-1] ** -0.5 if spread is None else spread
-            start = self._imported(name, kind, shape[0]) if self.earlier else torch.randn(shape) * spread + mean
+            start = (
+                self._imported(name, kind, shape[0])
+                if self.earlier
+                else torch.randn(shape) * spread + mean
+            )
             self.values[name], self.kinds[name] = start.to(self.device).requires_grad_(), kind
         x = self.values[name]
         if not (self.rounded and x.requires_grad) or kind == "float32":
@@ -50,11 +59,18 @@ class Parameters:
 
     def _imported(self, name: str, kind: Kind, count: int) -> Tensor:
         if "{}" in name:
-            return torch.stack([self._imported(name.format(expert), kind, 0) for expert in range(count)])
+            return torch.stack(
+                [self._imported(name.format(expert), kind, 0) for expert in range(count)]
+            )
         if kind not in FORMATS:
             return self.earlier[name].float()
-        data, scale = (self.earlier[own].view(torch.uint8) for own in (name, name.removesuffix("weight") + "scale"))
-        return Packed(data, scale.repeat_interleave(len(data) // len(scale), 0), FORMATS[kind]).unpack()
+        data, scale = (
+            self.earlier[own].view(torch.uint8)
+            for own in (name, name.removesuffix("weight") + "scale")
+        )
+        return Packed(
+            data, scale.repeat_interleave(len(data) // len(scale), 0), FORMATS[kind]
+        ).unpack()
 
     def freeze(self) -> None:
         """The tensors made so far keep the values that they have now, which spares rounding them at each use."""
@@ -69,10 +85,19 @@ class Parameters:
                 continue
             packed = pack(_tiles(x) if kind == "fp8" else x, FORMATS[kind])
             data, scale = (
-                (_untiled(packed.data), packed.scale[..., 0]) if kind == "fp8" else (packed.data, packed.scale)
+                (_untiled(packed.data), packed.scale[..., 0])
+                if kind == "fp8"
+                else (packed.data, packed.scale)
             )
-            data, scale = data.view(torch.int8 if kind == "fp4" else E4M3), scale.view(torch.float8_e8m0fnu)
-            for expert, parts in enumerate(zip(data, scale, strict=True) if kind == "fp4" else [(data, scale)]):
+            data, scale = (
+                data.view(torch.int8 if kind == "fp4" else E4M3),
+                scale.view(torch.float8_e8m0fnu),
+            )
+            for expert, parts in enumerate(
+                zip(data, scale, strict=True) if kind == "fp4" else [(data, scale)]
+            ):
                 own = name.format(expert)
-                tensors[own], tensors[own.removesuffix("weight") + "scale"] = (part.clone() for part in parts)
+                tensors[own], tensors[own.removesuffix("weight") + "scale"] = (
+                    part.clone() for part in parts
+                )
         return tensors

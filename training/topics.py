@@ -25,14 +25,45 @@ NAMES = "Tom Lily Max Anna Ben Mia Sam Emma Leo Zoe Jack Lucy Finn Rose Oscar Ru
 # How a request names a topic, and what "there was" at the story's start.
 TOPICS = ["a {hero}", "a {hero}", "a {trait} {hero}", "a {trait} {hero}", "a {hero} in the {place}"]
 TOPICS += ["a {hero} and a {other}", "a {trait} {hero} in the {place}", "a {hero} named {name}"]
-TOPICS += ["a {trait} {hero} who found a {thing}", "a {hero} who lost a {thing}", "a {hero} who wanted to {wish}"]
-REWORDED = {"the {hero}": "a {hero}", "{hero}s": "a {trait} {hero}", "{hero}": "a child who loved the {hero}"}
-REWORDED |= {"a {hero} who learns to {wish}": "a {hero} who wanted to {wish}", "my {hero}": "a {trait} {hero}"}
-REQUESTS = ["Tell me a short story about {}.", "Write a story about {}.", "Can you tell me a story about {}?"]
-REQUESTS += ["I want a bedtime story about {}.", "A story about {}, please.", "Tell me a story about {}"]
-REQUESTS += ["Tell me a story about {}.", "tell me a story about {}", "Write a short story about {}.", "Now one on {}."]
+TOPICS += [
+    "a {trait} {hero} who found a {thing}",
+    "a {hero} who lost a {thing}",
+    "a {hero} who wanted to {wish}",
+]
+REWORDED = {
+    "the {hero}": "a {hero}",
+    "{hero}s": "a {trait} {hero}",
+    "{hero}": "a child who loved the {hero}",
+}
+REWORDED |= {
+    "a {hero} who learns to {wish}": "a {hero} who wanted to {wish}",
+    "my {hero}": "a {trait} {hero}",
+}
+REQUESTS = [
+    "Tell me a short story about {}.",
+    "Write a story about {}.",
+    "Can you tell me a story about {}?",
+]
+REQUESTS += [
+    "I want a bedtime story about {}.",
+    "A story about {}, please.",
+    "Tell me a story about {}",
+]
+REQUESTS += [
+    "Tell me a story about {}.",
+    "tell me a story about {}",
+    "Write a short story about {}.",
+    "Now one on {}.",
+]
 REQUESTS += ["Tell me about {}.", "Please make up a tale about {}!"]
-OPEN_REQUESTS = ["Tell me a story.", "Hello!", "hi", "Another one, please.", "What can you do?", "Write a short story"]
+OPEN_REQUESTS = [
+    "Tell me a story.",
+    "Hello!",
+    "hi",
+    "Another one, please.",
+    "What can you do?",
+    "Write a short story",
+]
 
 
 class Topic(NamedTuple):
@@ -48,12 +79,17 @@ def is_held_out(hero: str) -> bool:
 def nouns_in(words: Collection[str]) -> list[str]:
     """Most words with a plural and no past tense are nouns. So many of them teach the model to copy any word."""
     plain = (word for word in words if re.fullmatch("[a-z]{3,9}", word))
-    return sorted(word for word in plain if f"{word}s" in words and f"{word.removesuffix('e')}ed" not in words)
+    return sorted(
+        word for word in plain if f"{word}s" in words and f"{word.removesuffix('e')}ed" not in words
+    )
 
 
 def draw_topic(rng: random.Random, nouns: list[str]) -> Topic:
     lists = dict(trait=TRAITS, place=PLACES, thing=THINGS, wish=WISHES, name=NAMES, other=HEROES)
-    words = {key: rng.choice([w for w in text.split() if not is_held_out(w)]) for key, text in lists.items()}
+    words = {
+        key: rng.choice([w for w in text.split() if not is_held_out(w)])
+        for key, text in lists.items()
+    }
     open_request = rng.random() < 0.03
     hero = rng.choice(nouns if rng.random() < 0.25 and not open_request else HEROES.split())
     pattern = rng.choice([*TOPICS, *TOPICS, *REWORDED])

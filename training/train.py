@@ -25,7 +25,9 @@ ANCHORS = 32  # drafts for each sequence in a step
 BALANCING = 0.002  # how far a step moves an expert's bias towards an even load
 
 
-def story_loss(model: Model, tokens: Tensor, prompt_length: Tensor, replays: bool) -> tuple[Tensor, Pass]:
+def story_loss(
+    model: Model, tokens: Tensor, prompt_length: Tensor, replays: bool
+) -> tuple[Tensor, Pass]:
     """Cross-entropy after the prompt."""
     logits, _, run = model(tokens, (prompt_length - model.c.sliding_window) * replays)
     targets = tokens.masked_fill(run.position < prompt_length[:, None], PAD)[:, 1:]
@@ -38,22 +40,36 @@ def draft_loss(model: Model, tokens: Tensor, prompt_length: Tensor) -> tuple[Ten
     with torch.no_grad():
         own, taps, _ = model(tokens, prompt_length - model.c.sliding_window)
     choices = ((tokens != PAD).sum(1) - B - prompt_length).clamp(min=1)[:, None]
-    anchors = prompt_length[:, None] - 1 + (torch.rand(len(tokens), ANCHORS, device=tokens.device) * choices).long()
+    anchors = (
+        prompt_length[:, None]
+        - 1
+        + (torch.rand(len(tokens), ANCHORS, device=tokens.device) * choices).long()
+    )
     logits, confidence, run = model.draft(tokens, taps, anchors)
-    sequence, position = torch.arange(len(tokens), device=tokens.device)[:, None, None], anchors[..., None] + 1 + k
-    entropy = F.cross_entropy(logits.movedim(3, 1), tokens[sequence, position + 1], reduction="none")
+    sequence, position = (
+        torch.arange(len(tokens), device=tokens.device)[:, None, None],
+        anchors[..., None] + 1 + k,
+    )
+    entropy = F.cross_entropy(
+        logits.movedim(3, 1), tokens[sequence, position + 1], reduction="none"
+    )
     distance = (logits.softmax(3) - own[sequence, position].softmax(3)).abs().sum(3)
-    doubt = F.binary_cross_entropy_with_logits(confidence, 1 - distance.detach() / 2, reduction="none")
+    doubt = F.binary_cross_entropy_with_logits(
+        confidence, 1 - distance.detach() / 2, reduction="none"
+    )
     return ((0.1 * entropy + 0.9 * distance + doubt) * (-k / B).exp()).mean(), run
 
 
-def fit(model: Model, name: str, steps: int, loss_at: Callable[[float], tuple[Tensor, Pass]]) -> None:
+def fit(
+    model: Model, name: str, steps: int, loss_at: Callable[[float], tuple[Tensor, Pass]]
+) -> None:
     """Trains the tensors that are not frozen. `loss_at` takes the share of the steps that is done."""
     loss_at(0)  # makes the tensors
     values = model.p.values
     trained = [value for value in values.values() if value.requires_grad]
     groups = [
-        {"params": [x for x in trained if (x.dim() > 1) == decays], "weight_decay": 0.1 * decays} for decays in (0, 1)
+        {"params": [x for x in trained if (x.dim() > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (0, 1)
     ]
     optimizer = torch.optim.AdamW(groups, lr=2e-3, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -84,30 +100,44 @@ def fit_both(model: Model, batches: Batches, steps: int, draft_steps: int) -> No
 
 
 def train(
-    corpus: Path, folder: Path, steps: int, draft_steps: int, batch: int, device: str, start: Path | None = None
+    corpus: Path,
+    folder: Path,
+    steps: int,
+    draft_steps: int,
+    batch: int,
+    device: str,
+    start: Path | None = None,
 ) -> Model:
     random.seed(0)
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
     stories, held_out = read_stories(corpus)
     tokenizer = (
-        Tokenizer.from_file(f"{start}/tokenizer.json") if start else train_tokenizer(stories, CONFIG["vocab_size"])
+        Tokenizer.from_file(f"{start}/tokenizer.json")
+        if start
+        else train_tokenizer(stories, CONFIG["vocab_size"])
     )
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     names = dict(zip(["bos_token", "eos_token", "pad_token"], SPECIAL_TOKENS, strict=False))
-    (folder / "tokenizer_config.json").write_text(json.dumps(names | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(names | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    )
     classes = classes_of_tokens(folder / "tokenizer.json")
     config = CONFIG | {"vocab_size": len(classes), "engram_compressed_vocab_size": max(classes) + 1}
     (folder / "config.json").write_text(json.dumps(config, indent=1))
 
     model = Model(DeepseekV41Config(**config), classes, device)
     model.p.earlier = load_file(start / "model.safetensors") if start else {}
-    with mock.patch.object(dispatch, "runs_kernels", lambda x: False):  # the kernels have no gradients
+    with mock.patch.object(
+        dispatch, "runs_kernels", lambda x: False
+    ):  # the kernels have no gradients
         fit_both(model, Batches(stories, tokenizer, batch, device), steps, draft_steps)
         if held_out:
             with torch.no_grad():
-                loss, _ = story_loss(model, *batch_of(as_chats(held_out[:256], tokenizer), device), replays=True)
+                loss, _ = story_loss(
+                    model, *batch_of(as_chats(held_out[:256], tokenizer), device), replays=True
+                )
             print(f"held-out loss: {loss:.3f}")
     save_file(model.p.export(), folder / "model.safetensors")
     return model

@@ -14,7 +14,13 @@ if "minidsv4.server.worker" in sys.orig_argv:
 
     def step(engine: Engine) -> list[Output]:
         global steps
-        if steps or sum(len(request.tokens) > request.prompt_length for request in engine.scheduler.running) == 64:
+        if (
+            steps
+            or sum(
+                len(request.tokens) > request.prompt_length for request in engine.scheduler.running
+            )
+            == 64
+        ):
             steps += 1
         if steps == 1 and engine.budget:
             engine.budget.fixed = 2  # left alone, it would stop drafting for random weights
@@ -25,7 +31,8 @@ if "minidsv4.server.worker" in sys.orig_argv:
             kernels = kernels_of(profile)
             spent = shares(kernels[len(kernels) // 4 :])  # starting the profiler stalls the host
             print(
-                f"GPU idle: {spent['(idle)'] / spent.total():.2%} of {spent.total() / 30e3:.1f} ms a step", flush=True
+                f"GPU idle: {spent['(idle)'] / spent.total():.2%} of {spent.total() / 30e3:.1f} ms a step",
+                flush=True,
             )
         return plain_step(engine)
 

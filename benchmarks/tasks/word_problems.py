@@ -10,7 +10,12 @@ GOODS = ["apples", "pencils", "muffins", "stamps", "candles", "tickets"]
 
 def problem(rng: random.Random) -> dict[str, str]:
     name, goods = rng.choice(NAMES), rng.choice(GOODS)
-    boxes, each, kept, price = rng.randint(3, 9), rng.randint(10, 40), rng.randint(2, 20), rng.randint(2, 9)
+    boxes, each, kept, price = (
+        rng.randint(3, 9),
+        rng.randint(10, 40),
+        rng.randint(2, 20),
+        rng.randint(2, 9),
+    )
     total, sold = boxes * each, boxes * each - kept
     question = (
         f"{name} buys {boxes} boxes of {goods} for the market on Saturday. Each box holds {each} {goods}. {name} keeps "
@@ -27,5 +32,8 @@ def load(**_: object) -> datasets.DatasetDict:
     rng = random.Random(0)
     sizes = {"train": 5, "test": 100}
     return datasets.DatasetDict(
-        {split: datasets.Dataset.from_list([problem(rng) for _ in range(size)]) for split, size in sizes.items()}
+        {
+            split: datasets.Dataset.from_list([problem(rng) for _ in range(size)])
+            for split, size in sizes.items()
+        }
     )

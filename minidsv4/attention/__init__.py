@@ -14,9 +14,13 @@ BACKENDS = {
 }
 
 
-def create_backend(name: str, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype) -> AttentionBackend:
+def create_backend(
+    name: str, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype
+) -> AttentionBackend:
     if name not in BACKENDS:
-        raise StartupError(f"unknown attention backend {name!r}; choose from auto, {', '.join(BACKENDS)}")
+        raise StartupError(
+            f"unknown attention backend {name!r}; choose from auto, {', '.join(BACKENDS)}"
+        )
     try:
         backend: type[AttentionBackend] = pkgutil.resolve_name(BACKENDS[name])
     except ImportError as error:

@@ -14,7 +14,9 @@ from minidsv4.kernels.vectors import rotate
 class Reads(NamedTuple):
     cache: Packed
     slots: Tensor  # [rows, count] int32; -1 is nothing
-    used: Tensor | None = None  # [rows] no slot from there on is anything, so the work may follow it
+    used: Tensor | None = (
+        None  # [rows] no slot from there on is anything, so the work may follow it
+    )
 
 
 class Context(NamedTuple):
@@ -44,10 +46,20 @@ class AttentionBackend(ABC):
         """q [rows, heads, width] over entries that are key and value for every head, in one softmax."""
 
     def rotated_latent(
-        self, q: Tensor, position: Tensor, frequencies: Tensor, window: Reads, selected: Reads | None, sinks: Tensor
+        self,
+        q: Tensor,
+        position: Tensor,
+        frequencies: Tensor,
+        window: Reads,
+        selected: Reads | None,
+        sinks: Tensor,
     ) -> Tensor:
         """`latent`, with q rotated by `position` and the result rotated back. It may overwrite q."""
-        return rotate(self.latent(rotate(q, position, frequencies), window, selected, sinks), -position, frequencies)
+        return rotate(
+            self.latent(rotate(q, position, frequencies), window, selected, sinks),
+            -position,
+            frequencies,
+        )
 
     @abstractmethod
     def grouped(self, q: Tensor, context: Context, sinks: Tensor | None) -> Tensor:

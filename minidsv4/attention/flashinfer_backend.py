@@ -38,7 +38,9 @@ def _counting(end: int) -> Tensor:
 def _latent_plan(rows: int, keys: int, heads: int, width: int) -> Any:
     """Row r reads the entries r·keys … of a staging buffer."""
     if width > LATENT:
-        raise StartupError(f"the flashinfer attention backend takes heads of up to {LATENT} channels, not {width}")
+        raise StartupError(
+            f"the flashinfer attention backend takes heads of up to {LATENT} channels, not {width}"
+        )
     plan, starts = BatchMLAPagedAttentionWrapper(_workspace()), _counting(rows + 1)
     layout = starts, starts * keys, _counting(rows * keys), torch.full_like(starts[1:], keys)
     plan.plan(*layout, heads, LATENT, EXTRA, 1, False, width**-0.5, BF16, BF16)
@@ -46,10 +48,14 @@ def _latent_plan(rows: int, keys: int, heads: int, width: int) -> Any:
 
 
 @functools.cache
-def _grouped_plan(rows: int, longest: int, heads: int, kv_heads: int, width: int) -> tuple[Any, Tensor, Tensor]:
+def _grouped_plan(
+    rows: int, longest: int, heads: int, kv_heads: int, width: int
+) -> tuple[Any, Tensor, Tensor]:
     """Row r reads `slots[starts[r] : starts[r + 1]]`. Unsplit, the kernel takes its lengths from there."""
     if width not in (64, 128, 256):
-        raise StartupError(f"the flashinfer attention backend takes heads of 64, 128 or 256 channels, not {width}")
+        raise StartupError(
+            f"the flashinfer attention backend takes heads of 64, 128 or 256 channels, not {width}"
+        )
     plan = BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend="fa2")
     starts, slots = _counting(rows + 1), _counting(rows * longest + 1)
     layout = _counting(rows + 1), starts, slots, torch.ones_like(starts[1:])
@@ -62,7 +68,9 @@ def _in_batches(q: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
     out = q.new_empty(q.shape)
     for start in range(0, len(q), BATCH):
         count = min(BATCH, len(q) - start)
-        rows = torch.arange(start, start + (1 << (count - 1).bit_length()), device=q.device).clamp_(max=len(q) - 1)
+        rows = torch.arange(start, start + (1 << (count - 1).bit_length()), device=q.device).clamp_(
+            max=len(q) - 1
+        )
         out[start : start + count] = attend(rows)[:count]
     return out
 
@@ -88,7 +96,11 @@ class FlashInferBackend(AttentionBackend):
             queries = widened(q[rows]), q.new_ones(len(rows), heads, EXTRA)
             plan = _latent_plan(len(rows), absent.shape[1], heads, width)
             out, log_mass = plan.run(
-                *queries, entries.view(-1, 1, LATENT), penalty, return_lse=True, return_lse_base_on_e=True
+                *queries,
+                entries.view(-1, 1, LATENT),
+                penalty,
+                return_lse=True,
+                return_lse_base_on_e=True,
             )
             return out[..., :width] * (log_mass - sinks).sigmoid()[..., None]
 

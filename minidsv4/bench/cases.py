@@ -34,7 +34,9 @@ class Bench:
         self.bandwidth, self.flops = floors.measure_ceilings()
         self.current: tuple[dict[str, Any], LLM] | None = None
         self.seconds: dict[str, float] = {}
-        print(f"{torch.cuda.get_device_name()}: {self.bandwidth / 1e12:.2f} TB/s, {self.flops / 1e12:.0f} TFLOP/s")
+        print(
+            f"{torch.cuda.get_device_name()}: {self.bandwidth / 1e12:.2f} TB/s, {self.flops / 1e12:.0f} TFLOP/s"
+        )
 
     def start(self, **options: Any) -> tuple[LLM, Timer]:
         """Only one engine fits, so it is kept until other options are asked for."""
@@ -42,14 +44,24 @@ class Bench:
             self.current = None
             gc.collect()
             torch.cuda.empty_cache()
-            usual = dict(load_format="dummy", enable_prefix_caching=False, speculative="off", max_num_seqs=max(BATCHES))
-            self.current = options, LLM(self.model, **usual | {"attention_backend": self.backend} | options)
+            usual = dict(
+                load_format="dummy",
+                enable_prefix_caching=False,
+                speculative="off",
+                max_num_seqs=max(BATCHES),
+            )
+            self.current = (
+                options,
+                LLM(self.model, **usual | {"attention_backend": self.backend} | options),
+            )
         return self.current[1], local(self.current[1], self.repeats)
 
     def _decode(self, case: str, batch: int, **options: Any) -> None:
         llm, timer = self.start(**options)
         self.seconds[case] = timer.decode(batch)
-        distinct = floors.distinct_experts(llm.engine.runner, lambda: timer.once(batch, SHORT_CONTEXT, 20), steps=15)
+        distinct = floors.distinct_experts(
+            llm.engine.runner, lambda: timer.once(batch, SHORT_CONTEXT, 20), steps=15
+        )
         size = floors.decode_bytes(llm.engine.runner, distinct)
         main = [distinct[layer] for layer in experts_of(llm.engine.runner.model)]
         note = f"{size / 1e9:.1f} GB, {sum(main) / max(1, len(main)):.1f} distinct experts a layer"
@@ -84,7 +96,9 @@ class Bench:
         self._long_prefill(PREFILL)
         self._long_prefill(262144)
         pool = llm.engine.runner.pool
-        print(f"full-context cache: {pool.page_bytes(Space.FULL) / pool.page_size:.0f} bytes a token")
+        print(
+            f"full-context cache: {pool.page_bytes(Space.FULL) / pool.page_size:.0f} bytes a token"
+        )
 
     def million(self) -> None:
         self._long_prefill(1_000_000)
@@ -94,17 +108,27 @@ class Bench:
         for batch in (1, 2, 4, 8, 16, 32, 64):
             seconds = timer.decode(batch)
             report(
-                f"decode, batch {batch}", seconds, note=f"{1 / seconds:.0f} tokens/s each, {batch / seconds:.0f} in all"
+                f"decode, batch {batch}",
+                seconds,
+                note=f"{1 / seconds:.0f} tokens/s each, {batch / seconds:.0f} in all",
             )
 
     def off(self) -> None:
         seconds = self.start(decoder_replay="off")[1].prefill(PREFILL)
-        note = f"{seconds / self.seconds['prefill']:.2f}× bounded replay" if "prefill" in self.seconds else ""
+        note = (
+            f"{seconds / self.seconds['prefill']:.2f}× bounded replay"
+            if "prefill" in self.seconds
+            else ""
+        )
         report(f"prefill of {PREFILL:,}, replay off", seconds, note=note)
 
     def dspark(self) -> None:
         """Random weights accept next to nothing, so a token is a step."""
-        self._decode("DSpark step, batch 1, 6 rows", 1, speculative="dspark", num_speculative_tokens=5)
+        self._decode(
+            "DSpark step, batch 1, 6 rows", 1, speculative="dspark", num_speculative_tokens=5
+        )
 
     def eager(self) -> None:
-        served(self.start(attention_backend="torch", enforce_eager=True)[1], ", torch backend, eager")
+        served(
+            self.start(attention_backend="torch", enforce_eager=True)[1], ", torch backend, eager"
+        )

@@ -12,12 +12,29 @@ CASES = ["decode", "prefill", "long", "million", "curve", "off", "dspark", "eage
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", default="flash", help=f"{', '.join(GEOMETRIES)}, or a folder with a config.json")
+    add(
+        "model",
+        nargs="?",
+        default="flash",
+        help=f"{', '.join(GEOMETRIES)}, or a folder with a config.json",
+    )
     add("--cases", nargs="+", choices=[*CASES, "all"], default=["decode", "prefill", "off"])
-    add("--repeats", type=int, choices=range(1, 100), default=3, metavar="N", help="runs to take the median of")
+    add(
+        "--repeats",
+        type=int,
+        choices=range(1, 100),
+        default=3,
+        metavar="N",
+        help="runs to take the median of",
+    )
     add("--attention-backend", default="auto")
     add("--url", help="time the OpenAI-compatible server at this address instead")
-    add("--vocab-size", type=int, default=32000, help="with --url: prompts are random ids below this")
+    add(
+        "--vocab-size",
+        type=int,
+        default=32000,
+        help="with --url: prompts are random ids below this",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -33,7 +33,9 @@ def measure_ceilings() -> tuple[float, float]:
     return 2 * source.nbytes / min(_seconds(lambda: target.copy_(source)) for _ in range(60)), flops
 
 
-def distinct_experts(runner: Runner, work: Callable[[], object], steps: int) -> dict[Experts, float]:
+def distinct_experts(
+    runner: Runner, work: Callable[[], object], steps: int
+) -> dict[Experts, float]:
     """For each layer: the median over the last `steps` of `work`, which runs without graphs."""
     counts: dict[int, list[Tensor]] = {}
 
@@ -45,12 +47,19 @@ def distinct_experts(runner: Runner, work: Callable[[], object], steps: int) -> 
     with mock.patch("minidsv4.model.experts.route", counted), runner.without_graphs():
         work()
     layers = experts_of([runner.model, runner.drafter])
-    return {layer: float(torch.stack(counts[id(layer.router)][-steps:]).float().median()) for layer in layers}
+    return {
+        layer: float(torch.stack(counts[id(layer.router)][-steps:]).float().median())
+        for layer in layers
+    }
 
 
 def decode_bytes(runner: Runner, distinct: dict[Experts, float]) -> float:
     drafter = read_bytes([runner.drafter, runner.model.vocabulary]) if runner.drafter else 0
-    return read_bytes(runner.model) + drafter + sum(count * layer.expert_bytes for layer, count in distinct.items())
+    return (
+        read_bytes(runner.model)
+        + drafter
+        + sum(count * layer.expert_bytes for layer, count in distinct.items())
+    )
 
 
 def prefill_work(model: DeepseekV41, rows: int) -> tuple[float, float]:
@@ -59,7 +68,9 @@ def prefill_work(model: DeepseekV41, rows: int) -> tuple[float, float]:
     front, back = model.layers[: c.cut], model.layers[c.cut :]
     products = sum(weight.numel() for weight in read_whole([front, model.engrams]))
     products += len(front) * c.num_experts_per_tok * 3 * c.hidden_size * c.moe_intermediate_size
-    selected = [min(c.index_topk, rows // c.ratio(layer)) if c.ratio(layer) else 0 for layer in range(c.cut)]
+    selected = [
+        min(c.index_topk, rows // c.ratio(layer)) if c.ratio(layer) else 0 for layer in range(c.cut)
+    ]
     products += 2 * (c.cut * c.sliding_window + sum(selected)) * c.num_attention_heads * c.head_dim
     routed = sum(c.n_routed_experts * layer.ffn.expert_bytes for layer in back)
     return 2.0 * rows * products, read_bytes(back) + routed

@@ -42,13 +42,18 @@ class Timer:
         # A long prefill varies by more than a few steps take.
         few, many = OUTPUTS[0], OUTPUTS[1] + length // 16384 * 64
         self.once(batch, length, few)
-        pairs = [(self.once(batch, length, few), self.once(batch, length, many)) for _ in range(self.repeats)]
+        pairs = [
+            (self.once(batch, length, few), self.once(batch, length, many))
+            for _ in range(self.repeats)
+        ]
         return statistics.median(long - short for short, long in pairs) / (many - few)
 
 
 def local(llm: LLM, repeats: int) -> Timer:
     def generate(prompts: list[list[int]], outputs: int) -> object:
-        return llm.generate(prompts, SamplingParams(max_tokens=outputs, temperature=0, ignore_eos=True))
+        return llm.generate(
+            prompts, SamplingParams(max_tokens=outputs, temperature=0, ignore_eos=True)
+        )
 
     return Timer(generate, llm.engine.limits.vocab_size, repeats)
 
@@ -57,9 +62,14 @@ def remote(url: str, vocab_size: int, repeats: int) -> Timer:
     """Any OpenAI-compatible server that takes token ids and `ignore_eos`. A key is read from OPENAI_API_KEY."""
 
     def call(route: str, body: dict[str, Any] | None = None) -> Any:
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.getenv('OPENAI_API_KEY', '')}"}
+        headers = {
+            "Content-Type": "application/json",
+            "Authorization": f"Bearer {os.getenv('OPENAI_API_KEY', '')}",
+        }
         address = f"{url.rstrip('/').removesuffix('/v1')}/v1/{route}"
-        request = urllib.request.Request(address, json.dumps(body).encode() if body else None, headers)
+        request = urllib.request.Request(
+            address, json.dumps(body).encode() if body else None, headers
+        )
         with urllib.request.urlopen(request) as reply:
             return json.load(reply)
 
@@ -67,7 +77,8 @@ def remote(url: str, vocab_size: int, repeats: int) -> Timer:
 
     def generate(prompts: list[list[int]], outputs: int) -> object:
         return call(
-            "completions", dict(model=model, prompt=prompts, max_tokens=outputs, temperature=0, ignore_eos=True)
+            "completions",
+            dict(model=model, prompt=prompts, max_tokens=outputs, temperature=0, ignore_eos=True),
         )
 
     return Timer(generate, vocab_size, repeats)

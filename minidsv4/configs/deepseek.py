@@ -84,16 +84,25 @@ class DeepseekV41Config(ModelConfig):
     @property
     def divided(self) -> list[int]:
         block = self.quantization_config.weight_block_size[1] if self.quantization_config else 1
-        counts = [self.vocab_size, self.o_groups, self.o_groups * self.o_lora_rank // block or 1, self.n_routed_experts]
+        counts = [
+            self.vocab_size,
+            self.o_groups,
+            self.o_groups * self.o_lora_rank // block or 1,
+            self.n_routed_experts,
+        ]
         columns = (self.engram_max_ngram_size - 1) * self.engram_n_heads
-        counts += [columns, columns * self.engram_head_dim // block or 1] if self.engram_layer_ids else []
+        counts += (
+            [columns, columns * self.engram_head_dim // block or 1] if self.engram_layer_ids else []
+        )
         return counts + [self.dspark_n_routed_experts] * self.has_drafter
 
     def gpu_obstacle(self, capability: tuple[int, int]) -> str | None:
         for name in ("head_dim", "index_head_dim", "index_n_heads", "hc_mult"):
             if getattr(self, name).bit_count() != 1:
                 return f"{name} must be a power of two"
-        return None if capability >= (8, 9) else "its FP8 formats need compute capability 8.9 or later"
+        return (
+            None if capability >= (8, 9) else "its FP8 formats need compute capability 8.9 or later"
+        )
 
     def ratio(self, layer: int) -> int:
         """Draft layers are numbered on from the main ones, and compress nothing."""
@@ -121,11 +130,18 @@ class DeepseekV41Config(ModelConfig):
             reads = self.ratio(layer) or layer in self.index_source_layer_ids
             if reads and not (source >= 0 and 0 < self.ratio(layer) == self.ratio(source)):
                 raise ValueError(f"layer {layer} has no KV source of its compression ratio")
-        if any(self.selects(layer) and layer not in self.index_source_layer_ids for layer in self.kv_source_layer_ids):
+        if any(
+            self.selects(layer) and layer not in self.index_source_layer_ids
+            for layer in self.kv_source_layer_ids
+        ):
             raise ValueError("every KV source must be an index source")
         candidates = self.candidate_source_layer_id
-        if candidates >= 0 and (candidates < self.cut or candidates not in self.index_source_layer_ids):
-            raise ValueError("the candidate source must be an index source at or after the last KV source")
+        if candidates >= 0 and (
+            candidates < self.cut or candidates not in self.index_source_layer_ids
+        ):
+            raise ValueError(
+                "the candidate source must be an index source at or after the last KV source"
+            )
         if len(self.engram_layer_ids) != len(self.engram_num_embeddings):
             raise ValueError("engram_num_embeddings needs one size for each Engram layer")
         return self
@@ -141,7 +157,10 @@ class DeepseekV41Config(ModelConfig):
         if self.has_drafter:
             ranges["dspark_num_experts_per_tok"] = 1, self.dspark_n_routed_experts
             ranges["dspark_noise_token_id"] = 0, self.vocab_size - 1
-            if max(self.dspark_target_layer_ids, default=self.num_hidden_layers) >= self.num_hidden_layers:
+            if (
+                max(self.dspark_target_layer_ids, default=self.num_hidden_layers)
+                >= self.num_hidden_layers
+            ):
                 raise ValueError("dspark_target_layer_ids must name layers of the model")
         for name, (least, most) in ranges.items():
             if not least <= getattr(self, name) <= most:
@@ -164,14 +183,23 @@ class DeepseekV4Config(DeepseekV41Config):
         try:
             raw = raw if "compress_ratios" in raw else raw | _as_released(raw)
             layers = raw["num_hidden_layers"]
-            sources = [layer for layer, ratio in enumerate(raw["compress_ratios"][:layers]) if ratio]
-            hashed = [layer for layer, kind in enumerate(raw.get("mlp_layer_types") or []) if kind == "hash_moe"]
+            sources = [
+                layer for layer, ratio in enumerate(raw["compress_ratios"][:layers]) if ratio
+            ]
+            hashed = [
+                layer
+                for layer, kind in enumerate(raw.get("mlp_layer_types") or [])
+                if kind == "hash_moe"
+            ]
             return raw | dict(
                 kv_source_layer_ids=sources,
-                index_source_layer_ids=[layer for layer in sources if raw["compress_ratios"][layer] == 4],
+                index_source_layer_ids=[
+                    layer for layer in sources if raw["compress_ratios"][layer] == 4
+                ],
                 hashed_layers=hashed or [*range(min(layers, raw.get("num_hash_layers") or 0))],
                 norm_topk_prob=True,
-                num_nextn_predict_layers=len(raw["compress_ratios"]) - layers,  # the config's own number is wrong
+                num_nextn_predict_layers=len(raw["compress_ratios"])
+                - layers,  # the config's own number is wrong
                 dspark_n_routed_experts=raw["n_routed_experts"],
                 dspark_num_experts_per_tok=raw["num_experts_per_tok"],
             )
@@ -181,7 +209,9 @@ class DeepseekV4Config(DeepseekV41Config):
     @model_validator(mode="after")
     def _check_formats(self) -> Self:
         if (self.head_dim - self.qk_rope_head_dim) % 64 or self.index_head_dim.bit_count() != 1:
-            raise ValueError("64 must divide head_dim − qk_rope_head_dim, and index_head_dim must be a power of two")
+            raise ValueError(
+                "64 must divide head_dim − qk_rope_head_dim, and index_head_dim must be a power of two"
+            )
         return self
 
     @property
@@ -196,7 +226,10 @@ def _as_released(saved: dict[str, Any]) -> dict[str, Any]:
     """The fields that transformers' `save_pretrained` words differently."""
     rope = section(saved, "rope_parameters")
     return dict(
-        compress_ratios=[({"sliding_attention": 0} | saved["compress_rates"])[kind] for kind in saved["layer_types"]],
+        compress_ratios=[
+            ({"sliding_attention": 0} | saved["compress_rates"])[kind]
+            for kind in saved["layer_types"]
+        ],
         qk_rope_head_dim=int(saved["partial_rotary_factor"] * saved["head_dim"]),
         rope_theta=rope["main"]["rope_theta"],
         compress_rope_theta=rope["compress"]["rope_theta"],

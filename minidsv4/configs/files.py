@@ -38,7 +38,9 @@ def load_config(folder: Path) -> ModelConfig:
     raw = read_json(path)
     kind = str(raw.get("model_type"))
     if kind not in CONFIGS:
-        raise StartupError(f"unknown architecture {kind!r} in {path}; supported: {', '.join(CONFIGS)}")
+        raise StartupError(
+            f"unknown architecture {kind!r} in {path}; supported: {', '.join(CONFIGS)}"
+        )
     raw = raw | section(raw, "text_config") | {"model_type": kind}
     if generation.exists() and (eos := read_json(generation).get("eos_token_id")) is not None:
         raw["eos_token_id"] = eos
@@ -53,7 +55,9 @@ def checked_config(options: EngineOptions) -> ModelConfig:
     c, size = load_config(locate(options.model, CONFIG_FILES)), options.tensor_parallel_size
     if (options.max_model_len or 0) > c.max_position_embeddings:
         limit = c.max_position_embeddings
-        raise StartupError(f"--max-model-len {options.max_model_len} exceeds the model's {limit} positions")
+        raise StartupError(
+            f"--max-model-len {options.max_model_len} exceeds the model's {limit} positions"
+        )
     wanted = options.speculative == "dspark" or options.num_speculative_tokens
     if wanted and (options.speculative == "off" or not c.has_drafter):
         cause = "--speculative is off" if c.has_drafter else "the checkpoint has no DSpark drafter"
@@ -64,5 +68,7 @@ def checked_config(options: EngineOptions) -> ModelConfig:
         )
     if size not in c.rank_counts:
         sizes = ", ".join(map(str, c.rank_counts))
-        raise StartupError(f"--tensor-parallel-size {size} does not divide the model; these do: {sizes}")
+        raise StartupError(
+            f"--tensor-parallel-size {size} does not divide the model; these do: {sizes}"
+        )
     return c

@@ -31,4 +31,6 @@ def _download(name: str, patterns: tuple[str, ...]) -> Path:
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's errors, and those of its HTTP client, share no base
         cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"{name} is not a folder, and cannot be fetched from the hub: {cause}") from None
+        raise StartupError(
+            f"{name} is not a folder, and cannot be fetched from the hub: {cause}"
+        ) from None

@@ -18,7 +18,10 @@ class GroupedQueryConfig(ModelConfig):
         rope = section(raw, "rope_parameters") | (scaling := section(raw, "rope_scaling"))
         rope["rope_type"] = scaling.get("rope_type") or rope.get("type") or rope.get("rope_type")
         heads, width = raw.get("num_attention_heads"), raw.get("hidden_size")
-        derived = {"num_key_value_heads": heads, "yarn": rope if rope["rope_type"] == "yarn" else None}
+        derived = {
+            "num_key_value_heads": heads,
+            "yarn": rope if rope["rope_type"] == "yarn" else None,
+        }
         if isinstance(heads, int) and isinstance(width, int) and heads > 0:
             derived["head_dim"] = width // heads
         return derived | {key: value for key, value in (raw | rope).items() if value is not None}
@@ -60,8 +63,13 @@ class GptOssConfig(GroupedQueryConfig):
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
-        if len(self.layer_types) != self.num_hidden_layers or "full_attention" not in self.layer_types:
-            raise ValueError("layer_types needs a type for each layer, and a full_attention among them")
+        if (
+            len(self.layer_types) != self.num_hidden_layers
+            or "full_attention" not in self.layer_types
+        ):
+            raise ValueError(
+                "layer_types needs a type for each layer, and a full_attention among them"
+            )
         if self.num_experts_per_tok > self.num_local_experts:
             raise ValueError(f"num_experts_per_tok must be between 1 and {self.num_local_experts}")
         if self.quantization_config and (self.hidden_size % 32 or self.intermediate_size % 32):

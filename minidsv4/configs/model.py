@@ -30,7 +30,9 @@ class ModelConfig(BaseModel):
     attention_bias: Literal[False] = False
     tie_word_embeddings: bool = False
     eos_token_id: list[int] = []
-    default_temperature: NonNegativeFloat = 1.0  # this project's own key: for HTTP requests that give none
+    default_temperature: NonNegativeFloat = (
+        1.0  # this project's own key: for HTTP requests that give none
+    )
 
     @field_validator("eos_token_id", mode="before")
     @classmethod
@@ -62,7 +64,11 @@ class ModelConfig(BaseModel):
 
     @property
     def rank_counts(self) -> list[int]:
-        return [size for size in range(1, min(self.divided) + 1) if not any(count % size for count in self.divided)]
+        return [
+            size
+            for size in range(1, min(self.divided) + 1)
+            if not any(count % size for count in self.divided)
+        ]
 
 
 class Yarn(BaseModel):

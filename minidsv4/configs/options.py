@@ -13,7 +13,9 @@ class EngineOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str = Field(BUNDLED, description="a checkpoint folder or a Hugging Face id")
-    tokenizer: str | None = Field(None, description="a folder or id to take the tokenizer from instead")
+    tokenizer: str | None = Field(
+        None, description="a folder or id to take the tokenizer from instead"
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA if there is one")
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="activations; auto: bfloat16 on a GPU, float32 on a CPU"
@@ -21,25 +23,43 @@ class EngineOptions(BaseModel):
     kv_cache_dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="auto: the model's own formats and roundings"
     )
-    decoder_replay: ReplayMode = Field("bounded", description="which prompt rows the layers after the cut run")
-    speculative: Literal["auto", "dspark", "off"] = Field("auto", description="auto: DSpark if the checkpoint has it")
+    decoder_replay: ReplayMode = Field(
+        "bounded", description="which prompt rows the layers after the cut run"
+    )
+    speculative: Literal["auto", "dspark", "off"] = Field(
+        "auto", description="auto: DSpark if the checkpoint has it"
+    )
     num_speculative_tokens: int | None = Field(
-        None, ge=1, description="verify this many proposals per request, in place of the adaptive row budget"
+        None,
+        ge=1,
+        description="verify this many proposals per request, in place of the adaptive row budget",
     )
     attention_backend: str = Field("auto", description="auto, torch, triton or flashinfer")
-    max_model_len: int | None = Field(None, ge=2, description="most tokens of one request, output included")
+    max_model_len: int | None = Field(
+        None, ge=2, description="most tokens of one request, output included"
+    )
     max_num_seqs: int | None = Field(None, ge=1, description="most requests running at once")
     max_num_batched_tokens: int | None = Field(None, ge=1, description="most rows in one step")
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="share of the GPU's memory to use")
-    kv_cache_tokens: int | None = Field(None, ge=1, description="cache capacity; overrides the memory share")
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="share of the GPU's memory to use"
+    )
+    kv_cache_tokens: int | None = Field(
+        None, ge=1, description="cache capacity; overrides the memory share"
+    )
     kv_pool: Literal["auto", "static", "unified"] = Field(
-        "auto", description="whether full and window pages share their memory; auto: unified if the model allows"
+        "auto",
+        description="whether full and window pages share their memory; auto: unified if the model allows",
     )
-    block_size: int | None = Field(None, ge=1, description="tokens in a cache page (default: 16; for V4, 128)")
+    block_size: int | None = Field(
+        None, ge=1, description="tokens in a cache page (default: 16; for V4, 128)"
+    )
     engram_memory: Literal["auto", "gpu", "host"] = Field(
-        "auto", description="where Engram's tables lie; auto: on the host if they would take a tenth of the GPU"
+        "auto",
+        description="where Engram's tables lie; auto: on the host if they would take a tenth of the GPU",
     )
-    tensor_parallel_size: int = Field(1, ge=1, description="ranks that share the model, each with its own GPU")
+    tensor_parallel_size: int = Field(
+        1, ge=1, description="ranks that share the model, each with its own GPU"
+    )
     distributed_backend: Literal["auto", "nccl", "gloo"] = Field(
         "auto", description="auto: NCCL on GPUs, gloo on CPUs; under gloo, ranks may share a GPU"
     )

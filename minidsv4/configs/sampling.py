@@ -32,7 +32,9 @@ class Sampling(BaseModel):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES, fail_fast=True)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=MAX_BIASES, fail_fast=True
+    )
 
 
 class SamplingParams(Sampling):
@@ -40,7 +42,9 @@ class SamplingParams(Sampling):
 
     max_tokens: int | None = Field(16, ge=0)  # None: up to the model's length limit
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)  # how many alternatives to report
-    prompt_logprobs_from: int | None = Field(None, ge=1)  # also score the prompt's tokens from this one on
+    prompt_logprobs_from: int | None = Field(
+        None, ge=1
+    )  # also score the prompt's tokens from this one on
     grammar: str | None = Field(None, max_length=MAX_GRAMMAR_LENGTH)  # in llguidance's Lark syntax
 
     @property
@@ -50,5 +54,7 @@ class SamplingParams(Sampling):
     @model_validator(mode="after")
     def _check_grammar(self) -> Self:
         if self.grammar is not None and self.ignore_eos:
-            raise ValueError("ignore_eos cannot go with a response format or enforced tool calls, which end in EOS")
+            raise ValueError(
+                "ignore_eos cannot go with a response format or enforced tool calls, which end in EOS"
+            )
         return self

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from minidsv4.configs.options import EngineOptions
+from minidsv4.distributed import TensorParallelGroup
 from minidsv4.errors import StartupError
-from minidsv4.ranks import Ranks
 
 # A rank may wait long for another's download. The front end notices a hang, and a dead rank's sockets close.
 PATIENCE = timedelta(days=10_000)
@@ -28,15 +28,19 @@ def choose_device(options: EngineOptions) -> torch.device:
     return torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def join(options: EngineOptions, device: torch.device) -> Ranks:
+def join(options: EngineOptions, device: torch.device) -> TensorParallelGroup:
     size, gpu = options.tensor_parallel_size, device.type == "cuda"
     if size == 1:
-        return Ranks()
+        return TensorParallelGroup()
     if os.environ.get("WORLD_SIZE") != str(size):
-        raise StartupError(f"--tensor-parallel-size {size} needs as many processes, from `minidsv4 serve` or torchrun")
+        raise StartupError(
+            f"--tensor-parallel-size {size} needs as many processes, from `minidsv4 serve` or torchrun"
+        )
     nccl = options.distributed_backend == "nccl" or (options.distributed_backend == "auto" and gpu)
     if nccl and (gpus := torch.cuda.device_count() * gpu) < local_ranks(options):
-        raise StartupError(f"NCCL needs a GPU for each of this machine's {local_ranks(options)} ranks, but has {gpus}")
+        raise StartupError(
+            f"NCCL needs a GPU for each of this machine's {local_ranks(options)} ranks, but has {gpus}"
+        )
     if gpu and not nccl and not options.enforce_eager:
         raise StartupError("CUDA graphs cannot hold gloo's collectives: pass --enforce-eager")
     if gpu:
@@ -47,10 +51,10 @@ def join(options: EngineOptions, device: torch.device) -> Ranks:
         meeting = os.environ.get("MINIDSV4_RENDEZVOUS", "env://")
         dist.init_process_group("gloo", meeting, PATIENCE, size, int(os.environ["RANK"]))
     devices = dist.new_group(backend="nccl" if nccl else "gloo", timeout=PATIENCE)
-    return Ranks(dist.get_rank(), size, devices, dist.group.WORLD)
+    return TensorParallelGroup(dist.get_rank(), size, devices, dist.group.WORLD)
 
 
-def watch(ranks: Ranks, on_death: Callable[[int], None]) -> None:
+def watch(ranks: TensorParallelGroup, on_death: Callable[[int], None]) -> None:
     """Each rank listens to the next, which never speaks. A rank that waits on its GPU would not notice a death."""
 
     def listen(group: Any, neighbour: int) -> None:
@@ -58,6 +62,9 @@ def watch(ranks: Ranks, on_death: Callable[[int], None]) -> None:
             dist.recv(torch.empty(1), neighbour, group)
         on_death(neighbour)
 
-    if ranks.hosts:
-        arguments = dist.new_group(backend="gloo", timeout=PATIENCE), (ranks.rank + 1) % ranks.size
+    if ranks.cpu_group:
+        arguments = (
+            dist.new_group(backend="gloo", timeout=PATIENCE),
+            (ranks.rank + 1) % ranks.world_size,
+        )
         threading.Thread(target=listen, args=arguments, daemon=True).start()

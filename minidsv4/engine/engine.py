@@ -46,27 +46,42 @@ class Engine:
 
     def __init__(self, options: EngineOptions) -> None:
         self.options, self.config, device = options, checked_config(options), choose_device(options)
-        self.ranks = join(options, device)
+        self.tp = join(options, device)
         try:
-            loaded = load(options, self.config, device, self.ranks, check_memory(options, self.config, device))
+            loaded = load(
+                options, self.config, device, self.tp, check_memory(options, self.config, device)
+            )
             most = choose_load(options, device, loaded)
-            self.runner, capacity = build_runner(options, loaded, most, device, self.ranks)
+            self.runner, capacity = build_runner(options, loaded, most, device, self.tp)
         except torch.OutOfMemoryError:
             gib = torch.cuda.mem_get_info()[1] / 2**30
-            raise StartupError(f"the model, one step and the KV pool do not fit this GPU's {gib:.0f} GiB") from None
+            raise StartupError(
+                f"the model, one step and the KV pool do not fit this GPU's {gib:.0f} GiB"
+            ) from None
         self.limits = Limits(self.config.vocab_size, min(most.length, capacity))
         self.cache = CacheManager(self.runner.pool, most.requests, options.enable_prefix_caching)
         self.budget = build_budget(options, self.runner, most)
-        self.scheduler = Scheduler(self.cache, most.rows, options.decoder_replay != "off", self.budget)
+        self.scheduler = Scheduler(
+            self.cache, most.rows, options.decoder_replay != "off", self.budget
+        )
         self.grammars = Grammars(options.tokenizer or options.model, self.config)
         self.overlap = device.type == "cuda"  # a CPU has nothing to do meanwhile
         self.requests: dict[int, Request] = {}
         self.launched: tuple[Step, Download] | None = None
-        self.counters, self.seeds = Counters(), random.Random(self.ranks.announced(secrets.randbits(256)))
+        self.counters, self.seeds = (
+            Counters(),
+            random.Random(self.tp.broadcast_message(secrets.token_bytes(32), bytes)),
+        )
         log.info(
             "%s on %s, %s attention, replay %s, DSpark %s; max-model-len %d, max-num-seqs %d, "
             "max-num-batched-tokens %d, %d tokens of KV cache",
-            *(self.config.model_type, device, loaded.backend, options.decoder_replay, "on" if most.block else "off"),
+            *(
+                self.config.model_type,
+                device,
+                loaded.backend,
+                options.decoder_replay,
+                "on" if most.block else "off",
+            ),
             *(self.limits.max_model_len, most.requests, most.rows, capacity),
         )
 
@@ -74,16 +89,26 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.requests or self.launched)
 
-    def add(self, request_id: int, prompt: list[int], params: SamplingParams, choice: int = 0) -> None:
+    def add(
+        self, request_id: int, prompt: list[int], params: SamplingParams, choice: int = 0
+    ) -> None:
         """`choice` tells apart the answers to one prompt under one seed."""
         self.limits.check(prompt, params)
         seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
         key = int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) >> 1
-        limit = self.limits.max_model_len if params.max_tokens is None else len(prompt) + params.max_tokens
-        stops = frozenset(params.stop_token_ids + ([] if params.ignore_eos else self.config.eos_token_id))
+        limit = (
+            self.limits.max_model_len
+            if params.max_tokens is None
+            else len(prompt) + params.max_tokens
+        )
+        stops = frozenset(
+            params.stop_token_ids + ([] if params.ignore_eos else self.config.eos_token_id)
+        )
         scored = min(params.prompt_logprobs_from or len(prompt), len(prompt))
         start = self.runner.model.replay_start(self.options.decoder_replay, scored)
-        request = Request(request_id, list(prompt), params, len(prompt), limit, stops, key, start, scored)
+        request = Request(
+            request_id, list(prompt), params, len(prompt), limit, stops, key, start, scored
+        )
         request.matcher = None if params.grammar is None else self.grammars.matcher(params.grammar)
         self.requests[request_id] = request
         self.scheduler.waiting.append(request)
@@ -114,7 +139,9 @@ class Engine:
             if request not in self.scheduler.running:
                 continue
             output, top = Output(request.id, request.cached_tokens or 0), request.params.logprobs
-            output.prompt_logprobs = _logprobs(results, "prompt", range(scored - len(span.scored), scored), top)
+            output.prompt_logprobs = _logprobs(
+                results, "prompt", range(scored - len(span.scored), scored), top
+            )
             if kept and len(request.tokens) == request.limit:  # no tokens were asked for
                 output.finish_reason = "length"
             for index in range(first, first + kept):
@@ -124,9 +151,13 @@ class Engine:
             if request.matcher and (error := advance(request.matcher, output.tokens)):
                 output.finish_reason, output.error = "stop", error
             if top is not None:
-                output.logprobs = _logprobs(results, "sampled", range(first, first + len(output.tokens)), top)
+                output.logprobs = _logprobs(
+                    results, "sampled", range(first, first + len(output.tokens)), top
+                )
             request.in_flight -= span.most
-            self.scheduler.confirm(request, request.length + span.rows - span.sampled + len(output.tokens))
+            self.scheduler.confirm(
+                request, request.length + span.rows - span.sampled + len(output.tokens)
+            )
             if output.finish_reason:
                 self.abort(request.id)
             if output.tokens or output.prompt_logprobs or output.finish_reason:

@@ -73,7 +73,9 @@ def advance(matcher: "LLMatcher", tokens: list[int]) -> str | None:
 
 
 def _cause(matcher: "LLMatcher") -> str:
-    return matcher.get_error().partition("\n")[0][:500]  # the rest quotes the grammar and the output
+    return matcher.get_error().partition("\n")[0][
+        :500
+    ]  # the rest quotes the grammar and the output
 
 
 def row_masks(step: Step, state: DeviceState) -> dict[int, bytes]:
@@ -87,10 +89,14 @@ def row_masks(step: Step, state: DeviceState) -> dict[int, bytes]:
     if step.proposals and any(span.request.matcher for span in step.decodes):
         line, rows = state.line[: len(step.decodes), None], state.rows[: len(step.decodes), None]
         places = state.length[line] + torch.arange(1, step.decodes[0].most, device=state.device)
-        for index, (count, *tokens) in enumerate(torch.cat([rows, state.tokens[line, places]], 1).tolist()):
+        for index, (count, *tokens) in enumerate(
+            torch.cat([rows, state.tokens[line, places]], 1).tolist()
+        ):
             counts[index], proposals[index] = count, tokens[: count - 1]
     else:
-        counts[0] += step.proposals  # whichever decodes have them, they come before the prefills' rows
+        counts[0] += (
+            step.proposals
+        )  # whichever decodes have them, they come before the prefills' rows
     masks, first = {}, 0
     for span, count, proposed in zip(step.spans, counts, proposals, strict=True):
         if count and (matcher := span.request.matcher):
@@ -108,7 +114,11 @@ def constrain(logits: Tensor, masks: dict[int, bytes], first: int) -> Tensor:
     """`logits` are those of the sampled rows from `first` on."""
     if not (rows := [row for row in range(len(logits)) if first + row in masks]):
         return logits
-    packed = upload([np.frombuffer(masks[first + row], np.uint8) for row in rows], logits.device, np.uint8)
+    packed = upload(
+        [np.frombuffer(masks[first + row], np.uint8) for row in rows], logits.device, np.uint8
+    )
     bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
     index = upload(rows, logits.device)
-    return logits.index_copy(0, index, logits[index].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -np.inf))
+    return logits.index_copy(
+        0, index, logits[index].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -np.inf)
+    )

@@ -19,14 +19,23 @@ POSITIONS_AT_ONCE = 1 << 15  # bounds the temporaries of a long context
 class Penalties:
     def __init__(self, state: DeviceState) -> None:
         self.state, lines = state, len(state.length)
-        self.settings = torch.zeros(lines, 4, device=state.device)  # as in `load`; zeros change nothing
-        self.biases = torch.zeros(lines, 2, MAX_BIASES, device=state.device)  # tokens, then their biases
+        self.settings = torch.zeros(
+            lines, 4, device=state.device
+        )  # as in `load`; zeros change nothing
+        self.biases = torch.zeros(
+            lines, 2, MAX_BIASES, device=state.device
+        )  # tokens, then their biases
         self.used: set[int] = set()  # the lines that are not zero
 
     def load(self, line: int, request: Request) -> None:
         p = request.params
         if p.penalised or p.logit_bias:
-            settings = p.presence_penalty, p.frequency_penalty, p.repetition_penalty - 1, request.prompt_length
+            settings = (
+                p.presence_penalty,
+                p.frequency_penalty,
+                p.repetition_penalty - 1,
+                request.prompt_length,
+            )
             biases = np.zeros(self.biases.shape[1:])
             biases[:, : len(p.logit_bias)] = list(p.logit_bias), list(p.logit_bias.values())
             self.settings[line] = upload(settings, self.state.device, np.float32)

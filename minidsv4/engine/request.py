@@ -28,7 +28,9 @@ class Output:
     cached_tokens: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)  # one for each token, if asked for
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # the next ones from `prompt_logprobs_from` on
+    prompt_logprobs: list[Logprobs] = field(
+        default_factory=list
+    )  # the next ones from `prompt_logprobs_from` on
     finish_reason: FinishReason | None = None
     error: str | None = None  # why the request could not go on
 
@@ -54,7 +56,9 @@ class Limits:
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.vocab_size:
-                raise RequestError(f"{name}: token id {token} is outside the vocabulary of {self.vocab_size}")
+                raise RequestError(
+                    f"{name}: token id {token} is outside the vocabulary of {self.vocab_size}"
+                )
 
 
 @dataclass(eq=False)

@@ -28,7 +28,12 @@ class Forward(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Model[Any], drafter: DSpark | None, pool: BaseSWAKVPool, state: DeviceState, sampler: Sampler
+        self,
+        model: Model[Any],
+        drafter: DSpark | None,
+        pool: BaseSWAKVPool,
+        state: DeviceState,
+        sampler: Sampler,
     ) -> None:
         self.model, self.drafter, self.state, self.sampler = model, drafter, state, sampler
         self.pool: Any = pool  # of the kind that the model made
@@ -50,10 +55,15 @@ class Runner:
             self.fronts(step.rows)
             return Forward(self.backs(step.replay_rows) if step.replay_rows else None, worth)
         hidden = self._front(step.rows, step.longest)
-        return Forward(self._replay(hidden, step.replay_rows, step.longest) if step.replay_rows else None, worth)
+        return Forward(
+            self._replay(hidden, step.replay_rows, step.longest) if step.replay_rows else None,
+            worth,
+        )
 
     def draft(self, requests: int) -> Tensor:
-        return (self.drafts if self.drafts.covers(requests) else self._draft)(requests)[:requests].clone()
+        return (self.drafts if self.drafts.covers(requests) else self._draft)(requests)[
+            :requests
+        ].clone()
 
     def whole(self, rows: int, longest: int) -> Final:
         return self.wholes(rows) if self.wholes.covers(rows) else self._whole(rows, longest)
@@ -62,9 +72,16 @@ class Runner:
         assert self.drafter
         batch = self.state.draft_batch(requests, self.drafter.block, self.pool)
         line = batch.request[:: self.drafter.block]
-        draft = self.drafter(batch, self.pool, self.sampler.temperature[line], self.sampler.key[line])
-        worth = draft.confidence.sigmoid().nan_to_num_(0).cumprod(1).masked_fill_(line[:, None] == SINK, -1)
-        tokens, worth = map(self.state.ranks.agreed, (draft.tokens, worth))
+        draft = self.drafter(
+            batch, self.pool, self.sampler.temperature[line], self.sampler.key[line]
+        )
+        worth = (
+            draft.confidence.sigmoid()
+            .nan_to_num_(0)
+            .cumprod(1)
+            .masked_fill_(line[:, None] == SINK, -1)
+        )
+        tokens, worth = map(self.state.ranks.broadcast, (draft.tokens, worth))
         self.state.propose(line, tokens, allot(worth, self.state.proposals))
         return worth
 
@@ -77,7 +94,9 @@ class Runner:
 
     def _front_into_joint(self, rows: int) -> None:
         hidden = self._front(rows, self.longest)
-        self.joint = self.joint or tuple(torch.zeros_like(x) for x in hidden)  # the largest is recorded first
+        self.joint = self.joint or tuple(
+            torch.zeros_like(x) for x in hidden
+        )  # the largest is recorded first
         for buffer, x in zip(self.joint, hidden, strict=True):
             buffer[:rows] = x
 
@@ -95,8 +114,12 @@ class Runner:
         """Make the step `rows` rows of the sink's request, which has no page to write to."""
         self.state.load_spans([(SINK, rows, 0, 0)])
 
-    def capture(self, recorder: Recorder[Any], max_rows: int, max_requests: int, replays: bool) -> None:
-        stages: list[Graphs[Any]] = [self.wholes, self.fronts, self.backs] if replays else [self.wholes]
+    def capture(
+        self, recorder: Recorder[Any], max_rows: int, max_requests: int, replays: bool
+    ) -> None:
+        stages: list[Graphs[Any]] = (
+            [self.wholes, self.fronts, self.backs] if replays else [self.wholes]
+        )
         jobs = [(size, stage) for size in reversed(sizes_up_to(max_rows)) for stage in stages]
         if self.drafter:
             jobs += [(size, self.drafts) for size in reversed(sizes_up_to(max_requests))]

@@ -11,7 +11,9 @@ from minidsv4.speculative.budget import RowBudget
 class Scheduler:
     """First come, first served: decodes, then their proposals, then prefill chunks, in one budget of rows."""
 
-    def __init__(self, cache: CacheManager, max_rows: int, replays: bool, budget: RowBudget | None) -> None:
+    def __init__(
+        self, cache: CacheManager, max_rows: int, replays: bool, budget: RowBudget | None
+    ) -> None:
         self.cache, self.max_rows, self.replays, self.budget = cache, max_rows, replays, budget
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Lease] = {}  # oldest first
@@ -19,7 +21,11 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """A request that finds no page sits out. Only when all do is the youngest preempted."""
-        while not (step := self._plan()) and self.running and not any(r.in_flight for r in self.running):
+        while (
+            not (step := self._plan())
+            and self.running
+            and not any(r.in_flight for r in self.running)
+        ):
             self.preempt(next(reversed(self.running)))
         return step
 
@@ -58,7 +64,13 @@ class Scheduler:
         room -= proposals
 
         prefills: list[Span] = []
-        while room and (next_up := prefilling.popleft() if prefilling else None if starved else self._admit(room)):
+        while room and (
+            next_up := prefilling.popleft()
+            if prefilling
+            else None
+            if starved
+            else self._admit(room)
+        ):
             if not (span := self._chunk(next_up, room)):
                 break
             prefills.append(span)
@@ -87,7 +99,9 @@ class Scheduler:
         if request.next_scored < request.prompt_length:
             hit_limit = min(hit_limit, request.next_scored - 1)
         # A spare page for each running request keeps a newcomer from being preempted at once.
-        lease = self.cache.admit(request.tokens, request.page_keys, hit_limit, len(self.running), room)
+        lease = self.cache.admit(
+            request.tokens, request.page_keys, hit_limit, len(self.running), room
+        )
         if not lease:
             return None
         self.running[self.waiting.popleft()] = lease
@@ -101,7 +115,17 @@ class Scheduler:
         rows = min(request.prefill_end - start, room)
         if not self.cache.reserve(lease, start + rows):
             return None
-        scored = range(request.next_scored - 1 - start, min(rows, request.prompt_length - 1 - start))
+        scored = range(
+            request.next_scored - 1 - start, min(rows, request.prompt_length - 1 - start)
+        )
         request.next_scored += len(scored)
         skipped = min(max(request.replay_start - start, 0), rows)
-        return Span(request, lease.line, rows, skipped, int(start + rows == request.prefill_end), scored, rows)
+        return Span(
+            request,
+            lease.line,
+            rows,
+            skipped,
+            int(start + rows == request.prefill_end),
+            scored,
+            rows,
+        )

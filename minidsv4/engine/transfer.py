@@ -16,8 +16,14 @@ class Download:
     """Starts copying now; `lists` waits for these tensors, and not for what was launched after them."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.tensors = {name: x.to("cpu", non_blocking=True, copy=True) for name, x in tensors.items()}
-        self.done = torch.cuda.current_stream().record_event() if any(x.is_cuda for x in tensors.values()) else None
+        self.tensors = {
+            name: x.to("cpu", non_blocking=True, copy=True) for name, x in tensors.items()
+        }
+        self.done = (
+            torch.cuda.current_stream().record_event()
+            if any(x.is_cuda for x in tensors.values())
+            else None
+        )
 
     def lists(self) -> dict[str, Any]:
         if self.done:

@@ -12,9 +12,19 @@ from torch import Tensor
 
 from minidsv4.errors import StartupError
 
-OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++17", b"--device-as-default-execution-space", b"--use_fast_math"]
+OPTIONS = [
+    b"--gpu-architecture=sm_90a",
+    b"--std=c++17",
+    b"--device-as-default-execution-space",
+    b"--use_fast_math",
+]
 MOST_SHARED_BYTES = 227 * 1024
-C_TYPES = {int: ctypes.c_int, float: ctypes.c_float, Tensor: ctypes.c_void_p, type(None): ctypes.c_void_p}
+C_TYPES = {
+    int: ctypes.c_int,
+    float: ctypes.c_float,
+    Tensor: ctypes.c_void_p,
+    type(None): ctypes.c_void_p,
+}
 
 
 @functools.cache
@@ -33,11 +43,15 @@ def build(name: str, constants: dict[str, int]) -> bytes:
     from cuda.bindings import nvrtc
 
     source = "".join(f"constexpr int {key} = {int(value)};\n" for key, value in constants.items())
-    source += "".join(Path(__file__).with_name(file).read_text() for file in ("common.cuh", f"{name}.cu"))
+    source += "".join(
+        Path(__file__).with_name(file).read_text() for file in ("common.cuh", f"{name}.cu")
+    )
     cache = Path(os.environ.get("TRITON_CACHE_DIR", Path.home() / ".triton" / "cache"))
     path = cache / f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:32]}.cubin"
     if not path.exists():
-        program = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], []))
+        program = _checked(
+            *nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], [])
+        )
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), OPTIONS)
         if failed:
             log = b" " * _checked(*nvrtc.nvrtcGetProgramLogSize(program))
@@ -68,11 +82,18 @@ class Kernel:
         config, early = self.driver.CUlaunchConfig(), self.driver.CUlaunchAttribute()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes, config.hStream = shared_bytes, torch.cuda.current_stream().cuda_stream
-        early.id = self.driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        config.sharedMemBytes, config.hStream = (
+            shared_bytes,
+            torch.cuda.current_stream().cuda_stream,
+        )
+        early.id = (
+            self.driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        )
         early.value.programmaticStreamSerializationAllowed = 1
         config.attrs, config.numAttrs = [early], 1
-        values = tuple(arg.data_ptr() if type(arg) is Tensor else 0 if arg is None else arg for arg in args)
+        values = tuple(
+            arg.data_ptr() if type(arg) is Tensor else 0 if arg is None else arg for arg in args
+        )
         types = tuple(C_TYPES.get(type(arg)) for arg in args)
         _checked(*self.driver.cuLaunchKernelEx(config, self.function, (values, types), 0))
 

@@ -70,6 +70,8 @@ def pinned(rows: int, width: int) -> Tensor:
     x = torch.frombuffer(memory, dtype=torch.uint8).view(rows, width)
     x.view(-1)[:: mmap.PAGESIZE].zero_()  # on all cores; the driver would fault the pages in on one
     if status := int(runtime.cudaHostRegister(x.data_ptr(), x.nbytes, 0)):
-        raise StartupError(f"cannot pin {x.nbytes / 2**30:.1f} GiB of host memory: CUDA error {status}")
+        raise StartupError(
+            f"cannot pin {x.nbytes / 2**30:.1f} GiB of host memory: CUDA error {status}"
+        )
     weakref.finalize(x, runtime.cudaHostUnregister, x.data_ptr()).atexit = False
     return x

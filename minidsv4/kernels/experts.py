@@ -38,17 +38,28 @@ class Routes:
 @fused
 def route(x: Tensor, router: Router, given: Tensor | None = None) -> Routes:
     """`given` [rows, per_row] names the experts in place of their scores, maybe one twice."""
-    logits, own = linear_float32(x, router.gate), torch.arange(router.own.start, router.own.stop, device=x.device)
+    logits, own = (
+        linear_float32(x, router.gate),
+        torch.arange(router.own.start, router.own.stop, device=x.device),
+    )
     score = (logits + router.bias).softmax(1) if router.softmax else F.softplus(logits).sqrt()
     merit = (logits if router.softmax else score) + router.bias
-    chosen = merit.sort(descending=True, stable=True).indices[:, : router.per_row] if given is None else given
+    chosen = (
+        merit.sort(descending=True, stable=True).indices[:, : router.per_row]
+        if given is None
+        else given
+    )
     weight = score.gather(1, chosen)
     if router.normalized:
         weight = weight / (weight.sum(1, keepdim=True) + 1e-20)
     member = chosen.flatten() == own[:, None]
-    pairs = member.sort(descending=True, stable=True).indices[:, : len(x) if given is None else None]
+    pairs = member.sort(descending=True, stable=True).indices[
+        :, : len(x) if given is None else None
+    ]
     weight = weight * router.factor * member.any(0).view(weight.shape)
-    return Routes(weight, member.sum(1).int(), pairs.int().contiguous(), router.per_row / len(router.gate))
+    return Routes(
+        weight, member.sum(1).int(), pairs.int().contiguous(), router.per_row / len(router.gate)
+    )
 
 
 class Expert(NamedTuple):
@@ -61,7 +72,11 @@ class Expert(NamedTuple):
 
 
 def _through(x: Tensor, weights: Packed, biases: Tensor | None, expert: int) -> Tensor:
-    matrix = expanded(weights)[expert] if weights.nbytes <= SMALL_WEIGHT_BYTES else weights[expert].unpack()
+    matrix = (
+        expanded(weights)[expert]
+        if weights.nbytes <= SMALL_WEIGHT_BYTES
+        else weights[expert].unpack()
+    )
     return F.linear(x, matrix, None if biases is None else biases[expert].float())
 
 
@@ -76,6 +91,9 @@ def experts(x: Tensor, routes: Routes, stack: Expert, gating: Gating, settled: b
     for expert, count in enumerate(routes.count.tolist()):
         if count:
             pairs = routes.pairs[expert, :count]
-            hidden = swiglu(_through(x[pairs // per_row].float(), stack.gate_up, stack.gate_up_bias, expert), gating)
+            hidden = swiglu(
+                _through(x[pairs // per_row].float(), stack.gate_up, stack.gate_up_bias, expert),
+                gating,
+            )
             y[pairs] = _through(hidden, stack.down, stack.down_bias, expert).to(x.dtype)
     return y.view(rows, per_row, -1)

@@ -44,11 +44,17 @@ class Packed:
     format: Format
 
     @staticmethod
-    def empty(shape: tuple[int, ...], format: Format, dtype: torch.dtype, device: torch.device) -> "Packed":
+    def empty(
+        shape: tuple[int, ...], format: Format, dtype: torch.dtype, device: torch.device
+    ) -> "Packed":
         """`dtype` is that of plain values."""
         *rows, width = shape
-        stored = width // 2 if format.values == "e2m1" else width + format.tail * (format.tail_bytes - 1)
-        data = torch.empty(*rows, stored, dtype=dtype if format == PLAIN else torch.uint8, device=device)
+        stored = (
+            width // 2 if format.values == "e2m1" else width + format.tail * (format.tail_bytes - 1)
+        )
+        data = torch.empty(
+            *rows, stored, dtype=dtype if format == PLAIN else torch.uint8, device=device
+        )
         scales = (width - format.tail) // format.block if format.block else 0
         return Packed(data, torch.empty(*rows, scales, dtype=torch.uint8, device=device), format)
 
@@ -58,7 +64,11 @@ class Packed:
     @property
     def width(self) -> int:
         stored, format = self.data.shape[-1], self.format
-        return 2 * stored if format.values == "e2m1" else stored - format.tail * (format.tail_bytes - 1)
+        return (
+            2 * stored
+            if format.values == "e2m1"
+            else stored - format.tail * (format.tail_bytes - 1)
+        )
 
     @property
     def nbytes(self) -> int:
@@ -77,10 +87,18 @@ class Packed:
             body = self.width - self.format.tail
             tail = self.data[..., body:].contiguous().view(self.format.tail_type)
             return torch.cat(
-                [Packed(self.data[..., :body], self.scale, replace(self.format, tail=0)).unpack(), tail], -1
+                [
+                    Packed(
+                        self.data[..., :body], self.scale, replace(self.format, tail=0)
+                    ).unpack(),
+                    tail,
+                ],
+                -1,
             )
         values = _decode(self.data, self.format.values)
-        scale = self.scale if self.format.scales == "row" else _decode(self.scale, self.format.scales)
+        scale = (
+            self.scale if self.format.scales == "row" else _decode(self.scale, self.format.scales)
+        )
         return (values.unflatten(-1, (scale.shape[-1], -1)) * scale.unsqueeze(-1)).flatten(-2)
 
 
@@ -118,7 +136,9 @@ def pack(x: Tensor, format: Format) -> Packed:
         scale = exponent_above(least_scale).to(torch.uint8)
     else:
         scale = least_scale.clamp(max=448).to(E4M3).view(torch.uint8)
-    scaled = (blocks / _decode(scale, format.scales).unsqueeze(-1)).clamp(-largest, largest).flatten(-2)
+    scaled = (
+        (blocks / _decode(scale, format.scales).unsqueeze(-1)).clamp(-largest, largest).flatten(-2)
+    )
     if format.values == "e4m3":
         return Packed(scaled.to(E4M3).view(torch.uint8), scale, format)
     # E2M1 counts in steps of 1/2 up to 2, of 1 up to 4, then of 2.

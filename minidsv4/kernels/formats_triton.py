@@ -24,7 +24,9 @@ def from_e4m3(byte):
 def from_e2m1(code):
     """The bits of a code, moved into a float16, are its value times 2^-14."""
     code = code.to(tl.uint16)
-    return ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    return ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(
+        tl.float32
+    ) * 16384.0
 
 
 @triton.jit
@@ -38,14 +40,23 @@ def small_float(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr):
 @triton.jit
 def _tail(vector, body, FORMAT: tl.constexpr):
     """Where channel 0 would lie, if all had the type of the tail."""
-    return (vector + body).to(tl.pointer_type(tl.bfloat16 if FORMAT.tail_bytes == 2 else tl.float32)) - body
+    return (vector + body).to(
+        tl.pointer_type(tl.bfloat16 if FORMAT.tail_bytes == 2 else tl.float32)
+    ) - body
 
 
 @triton.jit
 def load_vectors(data, scale, slot, real, width, start, SPAN: tl.constexpr, FORMAT: tl.constexpr):
     """Channels start … start + SPAN of the vectors at `slot`, in float32. Zeros where not `real`."""
-    slot, real, channel = slot.to(tl.int64)[:, None], real[:, None], start + tl.arange(0, SPAN)[None, :]
-    body, vector = width - FORMAT.tail, data + slot * (width + FORMAT.tail * (FORMAT.tail_bytes - 1))
+    slot, real, channel = (
+        slot.to(tl.int64)[:, None],
+        real[:, None],
+        start + tl.arange(0, SPAN)[None, :],
+    )
+    body, vector = (
+        width - FORMAT.tail,
+        data + slot * (width + FORMAT.tail * (FORMAT.tail_bytes - 1)),
+    )
     if FORMAT.values == "plain":
         x = tl.load(vector + channel, real & (channel < width), 0).to(tl.float32)
     elif FORMAT.values == "e4m3":
@@ -56,12 +67,19 @@ def load_vectors(data, scale, slot, real, width, start, SPAN: tl.constexpr, FORM
         x = tl.interleave(from_e2m1(both), from_e2m1(both >> 4))
     if FORMAT.block:
         BLOCK: tl.constexpr = min(FORMAT.block, SPAN)
-        blocks, block = tl.cdiv(body, FORMAT.block), start // FORMAT.block + tl.arange(0, SPAN // BLOCK)[None, :]
+        blocks, block = (
+            tl.cdiv(body, FORMAT.block),
+            start // FORMAT.block + tl.arange(0, SPAN // BLOCK)[None, :],
+        )
         byte = tl.load(scale + slot * blocks + block, real & (block < blocks), 0)
         factor = power_of_two(byte) if FORMAT.scales == "e8m0" else from_e4m3(byte)
-        x = (x.reshape(x.shape[0], SPAN // BLOCK, BLOCK) * factor[:, :, None]).reshape(x.shape[0], SPAN)
+        x = (x.reshape(x.shape[0], SPAN // BLOCK, BLOCK) * factor[:, :, None]).reshape(
+            x.shape[0], SPAN
+        )
     if FORMAT.tail:
-        x += tl.load(_tail(vector, body, FORMAT) + channel, real & (channel >= body) & (channel < width), 0)
+        x += tl.load(
+            _tail(vector, body, FORMAT) + channel, real & (channel >= body) & (channel < width), 0
+        )
     return x
 
 
@@ -87,14 +105,22 @@ def store_vectors(x, data, scale, slot, real, FORMAT: tl.constexpr):
         ROUNDED: tl.constexpr = BLOCKS - FORMAT.tail // FORMAT.block
         block = tl.arange(0, BLOCKS)[None, :]
         tl.store(scale + slot * ROUNDED + block, byte.to(tl.uint8), real & (block < ROUNDED))
-        size, negative = tl.minimum(size, LARGEST).reshape(COUNT, WIDTH), (x.to(tl.int32, bitcast=True) >> 31) & 1
+        size, negative = (
+            tl.minimum(size, LARGEST).reshape(COUNT, WIDTH),
+            (x.to(tl.int32, bitcast=True) >> 31) & 1,
+        )
         if FORMAT.values == "e4m3":
             code = small_float(size, 3, 7) | negative << 7
         else:
-            low, high = (small_float(size, 1, 1) | negative << 3).reshape(COUNT, WIDTH // 2, 2).split()
+            low, high = (
+                (small_float(size, 1, 1) | negative << 3).reshape(COUNT, WIDTH // 2, 2).split()
+            )
             code = low | high << 4
         BODY: tl.constexpr = code.shape[1] - FORMAT.tail
-        vector, channel = data + slot * (BODY + FORMAT.tail * FORMAT.tail_bytes), tl.arange(0, code.shape[1])[None, :]
+        vector, channel = (
+            data + slot * (BODY + FORMAT.tail * FORMAT.tail_bytes),
+            tl.arange(0, code.shape[1])[None, :],
+        )
         tl.store(vector + channel, code.to(tl.uint8), real & (channel < BODY))
         if FORMAT.tail:
             tl.store(_tail(vector, BODY, FORMAT) + channel, x, real & (channel >= BODY))

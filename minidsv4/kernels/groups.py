@@ -30,7 +30,10 @@ def average(
     `ape` [ratio, channels] is added to the gates. If groups overlap, one takes the second half of its own channels,
     and the first half of the group before it.
     """
-    row, back = torch.arange(len(raw), device=raw.device), torch.arange(min(ratio, len(raw)), device=raw.device)
+    row, back = (
+        torch.arange(len(raw), device=raw.device),
+        torch.arange(min(ratio, len(raw)), device=raw.device),
+    )
     absent = NOTHING * torch.arange(2, device=raw.device)[:, None]
     if ape is not None:
         raw = torch.stack([raw[:, 0], raw[:, 1] + ape[position % ratio]], 1)
@@ -40,8 +43,16 @@ def average(
         inside = (back <= torch.minimum(at % ratio, own)[:, None])[..., None, None]
         slot = lookup(torch.minimum(at, at - own - 1).where(own < at % ratio, -1)[:, None], pages)
         items = raw[(row[:, None] - shift - back).clamp(min=0)].where(inside, absent)
-        return _merged(torch.cat([items, states[slot.clamp(min=0)].where(slot[..., None, None] >= 0, absent)], 1))
+        return _merged(
+            torch.cat(
+                [items, states[slot.clamp(min=0)].where(slot[..., None, None] >= 0, absent)], 1
+            )
+        )
 
     own = state(0)
-    group = _merged(torch.stack([state(ratio).chunk(2, 2)[0], own.chunk(2, 2)[1]], 1)) if overlaps else own
+    group = (
+        _merged(torch.stack([state(ratio).chunk(2, 2)[0], own.chunk(2, 2)[1]], 1))
+        if overlaps
+        else own
+    )
     return group[:, 0], own

@@ -18,11 +18,16 @@ def _state(
     RATIO: tl.constexpr, CHANNELS: tl.constexpr, PAGE: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
     phase, back = (at + RATIO) % RATIO, tl.arange(0, triton.next_power_of_2(RATIO))[:, None]
-    inside, place = (back <= tl.minimum(phase, behind)) & real[None, :], raw + (row - back) * 2 * CHANNELS + channel
+    inside, place = (
+        (back <= tl.minimum(phase, behind)) & real[None, :],
+        raw + (row - back) * 2 * CHANNELS + channel,
+    )
     values, gates = tl.load(place, inside, 0), tl.load(place + CHANNELS, inside, NOTHING)
     if ape is not None:
         gates += tl.load(ape + (phase - back) * CHANNELS + channel, inside, 0)
-    slot = slots_of(tl.minimum(at, at - behind - 1), behind < phase, table, columns, owner, PAGE, SLOTS)
+    slot = slots_of(
+        tl.minimum(at, at - behind - 1), behind < phase, table, columns, owner, PAGE, SLOTS
+    )
     carried, real = states + slot.to(tl.int64) * 2 * CHANNELS + channel, real & (slot >= 0)
     value, gate = tl.load(carried, real, 0), tl.load(carried + CHANNELS, real, NOTHING)
     top = tl.maximum(tl.max(gates, 0), gate)
@@ -39,7 +44,12 @@ def _average(
 ):  # fmt: skip
     CHANNELS: tl.constexpr = HALVES * WIDTH
     row, channel = begin(), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    at, own, owner, real = tl.load(position + row), tl.load(behind + row), tl.load(request + row), channel < WIDTH
+    at, own, owner, real = (
+        tl.load(position + row),
+        tl.load(behind + row),
+        tl.load(request + row),
+        channel < WIDTH,
+    )
     if (at % RATIO != RATIO - 1) & (tl.load(state_slot + row) == 0):
         return
     for half in tl.static_range(HALVES):

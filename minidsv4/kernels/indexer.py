@@ -53,7 +53,11 @@ def score(
     entries = among.entries(places) if among else places
     requests, owner = pages.request.unique(return_inverse=True)
     every = torch.arange(int(entries.max()) + 1 if entries.numel() else 0, device=out.device)
-    known = read(lookup(every.expand(len(requests), -1), PageMap(pages.table, requests, pages.size)), keys, out.dtype)
+    known = read(
+        lookup(every.expand(len(requests), -1), PageMap(pages.table, requests, pages.size)),
+        keys,
+        out.dtype,
+    )
     step = max(1, TILE // max(1, places.shape[1] * keys.width))
     for rows in (slice(start, start + step) for start in range(0, len(out), step)):
         products = queries[rows].unpack() @ known[owner[rows, None], entries[rows].clamp(min=0)].mT
@@ -72,14 +76,28 @@ def block_scores(scores: Tensor, count: Tensor, size: int) -> Tensor:
     places = torch.arange(defined.shape[1], device=scores.device)
     defined = defined.masked_fill(places == count[:, None] - 1, torch.inf)
     blocks = -(-len(places) // size)
-    return F.pad(defined, (0, blocks * size - len(places)), value=-torch.inf).view(len(count), blocks, size).amax(2)
+    return (
+        F.pad(defined, (0, blocks * size - len(places)), value=-torch.inf)
+        .view(len(count), blocks, size)
+        .amax(2)
+    )
 
 
 @fused
 def best(scores: Tensor, count: Tensor, among: Candidates | None, out: Tensor) -> None:
     """Fill `out` with the entries of the highest scores, ascending, then -1. Of equal scores the earlier wins."""
-    places = _defined(scores, count).sort(descending=True, stable=True).indices[:, : out.shape[1]].sort().values
-    places = F.pad(places.masked_fill(places >= count[:, None], -1), (0, out.shape[1] - places.shape[1]), value=-1)
+    places = (
+        _defined(scores, count)
+        .sort(descending=True, stable=True)
+        .indices[:, : out.shape[1]]
+        .sort()
+        .values
+    )
+    places = F.pad(
+        places.masked_fill(places >= count[:, None], -1),
+        (0, out.shape[1] - places.shape[1]),
+        value=-1,
+    )
     out.copy_(among.entries(places) if among else places)
 
 
@@ -99,7 +117,10 @@ def select(
     With `forms`, a number of blocks and their size, also form candidates for later layers.
     """
     rows, count = len(weights), among.count if among else visible
-    width = -(-max(1, min(longest, among.blocks.shape[1] * among.size) if among else longest) // 128) * 128
+    width = (
+        -(-max(1, min(longest, among.blocks.shape[1] * among.size) if among else longest) // 128)
+        * 128
+    )
     step = max(1, WORKSPACE // width // 16) * 16  # so that every slice is aligned alike
     scores = weights.new_empty(min(rows, step), width)
     entries = weights.new_empty(rows, most, dtype=torch.int32)
@@ -108,11 +129,15 @@ def select(
         kept, size = forms
         blocks = (visible + size - 1) // size
         # The newest block is always kept, and only it can be short.
-        formed = Candidates(entries.new_empty(rows, kept), size, visible - (blocks - kept).clamp(min=0) * size)
+        formed = Candidates(
+            entries.new_empty(rows, kept), size, visible - (blocks - kept).clamp(min=0) * size
+        )
     for part in (slice(start, start + step) for start in range(0, rows, step)):
         limits, out = among[part] if among else None, scores[: len(entries[part])]
         score(weights[part], queries[part], keys, pages[part], count[part], limits, out, rows > 512)
         best(out, count[part], limits, entries[part])
         if formed:
-            best(block_scores(out, count[part], formed.size), blocks[part], None, formed.blocks[part])
+            best(
+                block_scores(out, count[part], formed.size), blocks[part], None, formed.blocks[part]
+            )
     return entries, formed

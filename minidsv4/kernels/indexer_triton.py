@@ -32,9 +32,14 @@ def _score(
     """Neighbouring rows of one request share the keys, whose unpacking would otherwise be most of the work."""
     first = begin() * ROWS
     row, head = first + tl.arange(0, ROWS), first * HEADS + tl.arange(0, ROWS * HEADS)
-    u = load_vectors(query_data, query_scale, head, head < rows * HEADS, WIDTH, 0, WIDTH, FORMAT).to(DTYPE)
+    u = load_vectors(
+        query_data, query_scale, head, head < rows * HEADS, WIDTH, 0, WIDTH, FORMAT
+    ).to(DTYPE)
     w = tl.load(weights + head, head < rows * HEADS, 0)
-    owners, counts = tl.load(request + row, row < rows, -1), tl.load(count + row, row < rows, 0).to(tl.int32)
+    owners, counts = (
+        tl.load(request + row, row < rows, -1),
+        tl.load(count + row, row < rows, 0).to(tl.int32),
+    )
     while tl.max(owners) >= 0:
         owner = tl.max(owners)
         wanted = tl.where(owners == owner, counts, 0)
@@ -43,10 +48,16 @@ def _score(
             place = start + tl.arange(0, KEYS)
             entry = _entries(place, place < end, first, blocks, BLOCKS, SIZE)
             slot = slots_of(entry, place < end, table, columns, owner, PAGE, PAGE)
-            keys = load_vectors(key_data, key_scale, slot, slot >= 0, WIDTH, 0, WIDTH, FORMAT).to(DTYPE)
+            keys = load_vectors(key_data, key_scale, slot, slot >= 0, WIDTH, 0, WIDTH, FORMAT).to(
+                DTYPE
+            )
             terms = tl.maximum(dot(keys, u.T), 0) * w[None, :]
             scores = tl.sum(terms.reshape(KEYS, ROWS, HEADS), 2)
-            tl.store(out + row[None, :] * stride + place[:, None], scores, place[:, None] < wanted[None, :])
+            tl.store(
+                out + row[None, :] * stride + place[:, None],
+                scores,
+                place[:, None] < wanted[None, :],
+            )
         owners = tl.where(owners == owner, -1, owners)
 
 
@@ -54,7 +65,10 @@ def score(
     weights: Tensor, queries: Packed, keys: Packed, pages: PageMap, count: Tensor, among: Candidates | None,
     out: Tensor, runs: bool,
 ) -> None:  # fmt: skip
-    (rows, heads), tile = weights.shape, min(4, cdiv(128, weights.shape[1])) if runs and not among else 1
+    (rows, heads), tile = (
+        weights.shape,
+        min(4, cdiv(128, weights.shape[1])) if runs and not among else 1,
+    )
     # Rounded keys and queries are exact in bfloat16, which the interpreter cannot multiply.
     narrow = weights.is_cuda and keys.data.dtype != torch.float32
     grid = cdiv(rows, tile), max(1, min(cdiv(out.shape[1], 64), 4 * PROGRAMS // cdiv(rows, tile)))
@@ -72,7 +86,9 @@ def _block_scores(scores, stride, count, out, out_stride, SIZE: tl.constexpr, SP
     for start in range(tl.program_id(1) * 256, tl.cdiv(end, SIZE), tl.num_programs(1) * 256):
         block = start + tl.arange(0, 256)
         place = block[:, None] * SIZE + offset
-        values = tl.load(scores + row * stride + place, (place < end) & (offset < SIZE), -float("inf"))
+        values = tl.load(
+            scores + row * stride + place, (place < end) & (offset < SIZE), -float("inf")
+        )
         best = tl.where(block == (end - 1) // SIZE, float("inf"), tl.max(values, 1))
         tl.store(out + row * out_stride + block, best, block * SIZE < end)
 
@@ -80,7 +96,9 @@ def _block_scores(scores, stride, count, out, out_stride, SIZE: tl.constexpr, SP
 def block_scores(scores: Tensor, count: Tensor, size: int) -> Tensor:
     rows, out = len(scores), scores.new_empty(len(scores), cdiv(scores.shape[1], 16 * size) * 16)
     grid = rows, cdiv(PROGRAMS, rows)
-    launch(_block_scores, grid, scores, scores.stride(0), count, out, out.stride(0), size, padded(size))
+    launch(
+        _block_scores, grid, scores, scores.stride(0), count, out, out.stride(0), size, padded(size)
+    )
     return out
 
 
@@ -100,7 +118,9 @@ def _count_from(bar, head, scores, shortlist, listed, end):
     """`head` holds the first ranks, which usually are all."""
     reach = (head >= bar).to(tl.int32)
     for start in range(head.shape[0], end, head.shape[0]):
-        reach += (_ranks(scores, shortlist, listed, start, end, head.shape[0])[1] >= bar).to(tl.int32)
+        reach += (_ranks(scores, shortlist, listed, start, end, head.shape[0])[1] >= bar).to(
+            tl.int32
+        )
     return tl.sum(reach)
 
 
@@ -110,7 +130,11 @@ def _bar(head, scores, shortlist, listed, end, MOST: tl.constexpr):
     bar, bit, reach = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32), end
     while (bit > 0) & (reach > MOST):
         count = _count_from(bar | bit, head, scores, shortlist, listed, end)
-        bar, reach, bit = tl.where(count >= MOST, bar | bit, bar), tl.where(count >= MOST, count, reach), bit >> 1
+        bar, reach, bit = (
+            tl.where(count >= MOST, bar | bit, bar),
+            tl.where(count >= MOST, count, reach),
+            bit >> 1,
+        )
     return tl.maximum(bar, 1).to(tl.uint32)
 
 
@@ -143,14 +167,18 @@ def _best(
         tl.debug_barrier()
     head = _ranks(scores, shortlist, listed, 0, end, SPAN)[1]
     bar = _bar(head, scores, shortlist, listed, end, MOST)
-    room = tl.maximum(MOST - _count_from(tl.maximum(bar + 1, bar), head, scores, shortlist, listed, end), 0)
+    room = tl.maximum(
+        MOST - _count_from(tl.maximum(bar + 1, bar), head, scores, shortlist, listed, end), 0
+    )
     taken = 0
     for start in range(0, end, SPAN):
         place, rank = _ranks(scores, shortlist, listed, start, end, SPAN)
         tied = (rank == bar).to(tl.int32)
         wins = (rank > bar) | ((rank == bar) & (tl.cumsum(tied) <= room))
         index = taken + tl.cumsum(wins.to(tl.int32)) - 1
-        tl.store(out + index, _entries(place, wins, row, blocks, BLOCKS, SIZE), wins & (index < MOST))
+        tl.store(
+            out + index, _entries(place, wins, row, blocks, BLOCKS, SIZE), wins & (index < MOST)
+        )
         taken, room = taken + tl.sum(wins.to(tl.int32)), room - tl.sum(tied)
 
 

@@ -12,7 +12,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-EARLY_LAUNCH = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0))
+EARLY_LAUNCH = tl.constexpr(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+)
 PROGRAMS = 256  # about enough to fill a large GPU
 
 

@@ -24,7 +24,11 @@ _kept = functools.lru_cache(maxsize=256)(Packed.unpack)
 
 def prepare(weight: Packed, dtype: torch.dtype) -> Packed:
     """An FP8 weight as `linear` reads it fastest. The CPU and float32 keep the checkpoint's exact values."""
-    return fold_scales(weight) if weight.nbytes and not weight.data.is_cpu and dtype == torch.bfloat16 else weight
+    return (
+        fold_scales(weight)
+        if weight.nbytes and not weight.data.is_cpu and dtype == torch.bfloat16
+        else weight
+    )
 
 
 class Gating(NamedTuple):
@@ -53,7 +57,9 @@ def linear(x: Tensor, weight: Packed, gating: Gating | None = None) -> Tensor:
     if x.dim() == 2:
         y = F.linear(x.float(), matrix)
     else:
-        y = torch.einsum("rgi,goi->rgo", x.float(), matrix.unflatten(0, (x.shape[1], -1))).flatten(1)
+        y = torch.einsum("rgi,goi->rgo", x.float(), matrix.unflatten(0, (x.shape[1], -1))).flatten(
+            1
+        )
     return (swiglu(y, gating) if gating else y).to(x.dtype)
 
 

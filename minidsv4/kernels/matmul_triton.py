@@ -29,7 +29,9 @@ def gated(y, limit, slope, shift):
 
 
 @triton.jit
-def _round_rows(x, stride, data, scale, WIDTH: tl.constexpr, SPAN: tl.constexpr, REORDERED: tl.constexpr):
+def _round_rows(
+    x, stride, data, scale, WIDTH: tl.constexpr, SPAN: tl.constexpr, REORDERED: tl.constexpr
+):
     row, channel = begin(), tl.arange(0, SPAN)
     values = tl.load(x + row * stride + channel, channel < WIDTH, 0).to(tl.float32)
     exponent = exponent_above(tl.maximum(tl.max(tl.abs(values)), 1e-30) / 448)
@@ -43,8 +45,21 @@ def _round_rows(x, stride, data, scale, WIDTH: tl.constexpr, SPAN: tl.constexpr,
 def round_rows(x: Tensor, reordered: bool = False) -> tuple[Tensor, Tensor]:
     """FP8 values, `reordered` for `experts.cu`, and a power-of-two scale for each vector."""
     flat, width = x.flatten(0, -2), x.shape[-1]
-    data, scale = x.new_empty(x.shape, dtype=E4M3), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
-    launch(_round_rows, (len(flat),), flat, flat.stride(0), data, scale, width, padded(width), reordered)
+    data, scale = (
+        x.new_empty(x.shape, dtype=E4M3),
+        x.new_empty(*x.shape[:-1], 1, dtype=torch.float32),
+    )
+    launch(
+        _round_rows,
+        (len(flat),),
+        flat,
+        flat.stride(0),
+        data,
+        scale,
+        width,
+        padded(width),
+        reordered,
+    )
     return data, scale
 
 
@@ -70,7 +85,10 @@ def _matmul(
         tiles = tl.cdiv(tl.load(count + index, index < EXPERTS, 0), M)
         before = tl.cumsum(tiles) <= tile
         expert = tl.minimum(tl.sum(before.to(tl.int64)), EXPERTS)
-        start, end = (tile - tl.sum(tl.where(before, tiles, 0))) * M, tl.load(count + expert, expert < EXPERTS, 0)
+        start, end = (
+            (tile - tl.sum(tl.where(before, tiles, 0))) * M,
+            tl.load(count + expert, expert < EXPERTS, 0),
+        )
     if start >= end:
         return
     item = start + tl.arange(0, M)
@@ -80,11 +98,20 @@ def _matmul(
     source = target // PAIRS
     weight_row = (expert * GROUPS + group) * share + tl.minimum(first + tl.arange(0, N), share - 1)
     y, k = tl.zeros((M, N), tl.float32), tl.arange(0, K)
-    inputs, weights = x + source[:, None] * stride + group * width + k[None, :], data + weight_row[None, :] * width
+    inputs, weights = (
+        x + source[:, None] * stride + group * width + k[None, :],
+        data + weight_row[None, :] * width,
+    )
     for step in range(0, width, K):
         if x_scale is None:
             a = tl.load(inputs + step, step + k[None, :] < width, 0)
-            y = dot(a, load_vectors(data, scale, weight_row, weight_row >= 0, width, step, K, FORMAT).to(a.dtype).T, y)
+            y = dot(
+                a,
+                load_vectors(data, scale, weight_row, weight_row >= 0, width, step, K, FORMAT)
+                .to(a.dtype)
+                .T,
+                y,
+            )
         else:
             y = dot(tl.load(inputs + step), tl.load(weights + step + k[:, None]), y)
     if x_scale is not None:

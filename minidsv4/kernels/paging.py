@@ -28,5 +28,9 @@ class PageMap:
 @fused
 def lookup(items: Tensor, pages: PageMap) -> Tensor:
     """The slots of `items` [rows, count]: -1 for a negative item, and for one that has no page."""
-    page = pages.table[pages.request[:, None], (items // pages.size).clamp(0, pages.table.shape[1] - 1)]
-    return torch.where((items >= 0) & (page > 0), page * pages.slots + items % pages.size % pages.slots, -1).int()
+    page = pages.table[
+        pages.request[:, None], (items // pages.size).clamp(0, pages.table.shape[1] - 1)
+    ]
+    return torch.where(
+        (items >= 0) & (page > 0), page * pages.slots + items % pages.size % pages.slots, -1
+    ).int()

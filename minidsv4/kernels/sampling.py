@@ -32,7 +32,11 @@ def choose(logits: Tensor, temperature: Tensor, key: Tensor, position: Tensor) -
     if not temperature.any():
         return logits.argmax(1)
     parts = zip(
-        *(x.split(max(1, LOGITS_AT_ONCE // logits.shape[1])) for x in (logits, temperature, key, position)), strict=True
+        *(
+            x.split(max(1, LOGITS_AT_ONCE // logits.shape[1]))
+            for x in (logits, temperature, key, position)
+        ),
+        strict=True,
     )
     return torch.cat([_draw(*part) for part in parts])
 
@@ -40,4 +44,6 @@ def choose(logits: Tensor, temperature: Tensor, key: Tensor, position: Tensor) -
 def _draw(logits: Tensor, temperature: Tensor, key: Tensor, position: Tensor) -> Tensor:
     hopeless = logits < logits.amax(1, keepdim=True) - NOISE_RANGE * temperature[:, None]
     (tokens,) = (~hopeless.all(0)).nonzero(as_tuple=True)
-    return tokens[(logits[:, tokens] + temperature[:, None] * gumbel(key, position, tokens)).argmax(1)]
+    return tokens[
+        (logits[:, tokens] + temperature[:, None] * gumbel(key, position, tokens)).argmax(1)
+    ]

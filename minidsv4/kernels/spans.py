@@ -18,7 +18,9 @@ def rows_of(plan: Tensor, length: Tensor, size: int, replay: bool) -> Tensor:
     index = torch.arange(size, device=plan.device)
     span = torch.searchsorted(own_ends, index, right=True).clamp_(max=len(ends) - 1)
     from_end = own_ends[span] - index
-    return torch.stack([line[span], (length[line] + rows)[span] - from_end, ends[span] - from_end]) * (from_end > 0)
+    return torch.stack(
+        [line[span], (length[line] + rows)[span] - from_end, ends[span] - from_end]
+    ) * (from_end > 0)
 
 
 @fused
@@ -35,7 +37,11 @@ def accept(chosen: Tensor, plan: Tensor, tokens: Tensor, length: Tensor, most: i
     Rejecting only moves the length less far. Gives each span's first index in `chosen`, and how many it keeps.
     """
     line, rows, _, unsampled = plan[:4]
-    sampled, start, k = rows - unsampled, length[line] + unsampled, torch.arange(most, device=plan.device)
+    sampled, start, k = (
+        rows - unsampled,
+        length[line] + unsampled,
+        torch.arange(most, device=plan.device),
+    )
     first = sampled.cumsum(0) - sampled
     places = line[:, None], start[:, None] + k + 1
     ran, choices = tokens[places], chosen[(first[:, None] + k).clamp_(max=len(chosen) - 1)].int()

@@ -31,7 +31,9 @@ class Mixes(NamedTuple):
 def mixes(X: Tensor, mixer: Mixer) -> Mixes:
     n, v, e = X.shape[1], X.flatten(1).float(), mixer.eps
     m = (F.linear(v, mixer.fn) / rms(v, mixer.norm_eps)).split([n, n, n * n], 1)
-    pre, post, comb = (s * x + b for s, x, b in zip(mixer.scale, m, mixer.base.split([n, n, n * n]), strict=True))
+    pre, post, comb = (
+        s * x + b for s, x, b in zip(mixer.scale, m, mixer.base.split([n, n, n * n]), strict=True)
+    )
     comb = comb.view(-1, n, n).softmax(2) + e
     for axis in [1] + [2, 1] * (mixer.sinkhorn_iters - 1):
         comb /= comb.sum(axis, keepdim=True).add_(e)
@@ -55,7 +57,12 @@ def collapse_by(X: Tensor, mixer: Mixer, norm: Norm | None) -> Tensor:
 
 @fused
 def blend(
-    X: Tensor, y: Tensor, terms: Terms | None, mix: Mixes, norm: Norm | None, by: Mixer | None = None
+    X: Tensor,
+    y: Tensor,
+    terms: Terms | None,
+    mix: Mixes,
+    norm: Norm | None,
+    by: Mixer | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Xⱼ ← postⱼ (y + terms) + Σᵢ combᵢⱼ Xᵢ. Also gives the new streams' collapse: the next sublayer's input."""
     X = (mix.post[..., None] * sum_of(y, terms)[:, None] + mix.comb.mT @ X.float()).to(X.dtype)
@@ -66,6 +73,8 @@ def blend(
 def add_gated(X: Tensor, keys_and_value: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Add Engram's value to each stream, as far as the stream agrees with its key."""
     x, (keys, value) = X.float(), keys_and_value.float().split([X.shape[1], 1], 1)
-    t = (x * weight * keys).sum(2, keepdim=True) / (rms(x, eps) * rms(keys, eps) * X.shape[2] ** 0.5)
+    t = (x * weight * keys).sum(2, keepdim=True) / (
+        rms(x, eps) * rms(keys, eps) * X.shape[2] ** 0.5
+    )
     root = t.abs().clamp(min=1e-6).sqrt()
     return (x + torch.where(t < 0, -root, root).sigmoid() * value).to(X.dtype)

@@ -19,7 +19,9 @@ def _mix(
     row, stream, output = begin(), tl.arange(0, N), tl.arange(0, SPAN)
     m = sum_of_parts(partial, row, parts, output, SPAN)
     m *= tl.rsqrt(tl.sum(tl.where(output == N * (2 + N), m, 0)) / WIDTH + norm_eps)
-    m = m * tl.load(scale + tl.minimum(output // N, 2)) + tl.load(base + output, output < N * (2 + N), 0)
+    m = m * tl.load(scale + tl.minimum(output // N, 2)) + tl.load(
+        base + output, output < N * (2 + N), 0
+    )
     tl.store(pre + row * N + output, tl.sigmoid(m) + eps, output < N)
     tl.store(post + row * N + output - N, 2 * tl.sigmoid(m), output // N == 1)
     C = tl.gather(m, 2 * N + tl.arange(0, N * N), 0).reshape(N, N)
@@ -35,9 +37,24 @@ def _mix(
 def mixes(X: Tensor, mixer: Mixer) -> Mixes:
     partial, n = partial_products(X.flatten(1), mixer.fn, squares=True), X.shape[1]
     (rows, parts, span), width = partial.shape, mixer.fn.shape[1]
-    mix = Mixes(partial.new_empty(rows, n), partial.new_empty(rows, n), partial.new_empty(rows, n, n))
+    mix = Mixes(
+        partial.new_empty(rows, n), partial.new_empty(rows, n), partial.new_empty(rows, n, n)
+    )
     settings = mixer.norm_eps, mixer.eps, mixer.sinkhorn_iters
-    launch(_mix, (rows,), partial, parts, mixer.base, mixer.scale, *mix, *settings, n, width, span, num_warps=1)
+    launch(
+        _mix,
+        (rows,),
+        partial,
+        parts,
+        mixer.base,
+        mixer.scale,
+        *mix,
+        *settings,
+        n,
+        width,
+        span,
+        num_warps=1,
+    )
     return mix
 
 
@@ -58,7 +75,9 @@ def _collapse(
         m *= tl.rsqrt(tl.sum(tl.where(output == N, m, 0)) / (N * WIDTH) + norm_eps)
         m = tl.sigmoid(m * tl.load(scale) + tl.load(base + output, output < N, 0)) + mix_eps
     for i in tl.static_range(N):
-        x += streams[i] * (tl.load(pre + row * N + i) if base is None else tl.sum(tl.where(output == i, m, 0)))
+        x += streams[i] * (
+            tl.load(pre + row * N + i) if base is None else tl.sum(tl.where(output == i, m, 0))
+        )
     if weight is not None:
         x = normalized(x, gain, eps, WIDTH)
     tl.store(out + row * WIDTH + channel, x, channel < WIDTH)
@@ -66,13 +85,32 @@ def _collapse(
 
 def collapse(X: Tensor, pre: Tensor, norm: Norm | None, mixer: Mixer | None = None) -> Tensor:
     (rows, n, d), (weight, eps) = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0)
-    out, own = X.new_empty(rows, d), (mixer.base, mixer.scale, mixer.norm_eps, mixer.eps) if mixer else (None,) * 4
-    launch(_collapse, (rows,), X, pre, weight, eps, out, pre.shape[1], *own, n, d, padded(d), num_warps=8)
+    out, own = (
+        X.new_empty(rows, d),
+        (mixer.base, mixer.scale, mixer.norm_eps, mixer.eps) if mixer else (None,) * 4,
+    )
+    launch(
+        _collapse,
+        (rows,),
+        X,
+        pre,
+        weight,
+        eps,
+        out,
+        pre.shape[1],
+        *own,
+        n,
+        d,
+        padded(d),
+        num_warps=8,
+    )
     return out
 
 
 def collapse_by(X: Tensor, mixer: Mixer, norm: Norm | None) -> Tensor:
-    return collapse(X, partial_products(X.flatten(1), mixer.fn[: X.shape[1]], squares=True), norm, mixer)
+    return collapse(
+        X, partial_products(X.flatten(1), mixer.fn[: X.shape[1]], squares=True), norm, mixer
+    )
 
 
 @triton.jit
@@ -87,7 +125,11 @@ def _blend(
         gain = tl.load(weight + channel, real, 0)
     if fn is not None:
         for j in tl.static_range(N):
-            rows_of_fn += (tl.load(fn + (output[:, None] * N + j) * WIDTH + channel[None, :], real[None, :], 0),)
+            rows_of_fn += (
+                tl.load(
+                    fn + (output[:, None] * N + j) * WIDTH + channel[None, :], real[None, :], 0
+                ),
+            )
     row, streams, results = begin(), (), ()
     y = sum_of(plain, parts, factors, row, channel, WIDTH, COUNT, WIDTH)
     for i in tl.static_range(N):
@@ -115,15 +157,51 @@ def _blend(
 
 
 def blend(
-    X: Tensor, y: Tensor, terms: Terms | None, mix: Mixes, norm: Norm | None, by: Mixer | None = None
+    X: Tensor,
+    y: Tensor,
+    terms: Terms | None,
+    mix: Mixes,
+    norm: Norm | None,
+    by: Mixer | None = None,
 ) -> tuple[Tensor, Tensor]:
-    (rows, n, d), (weight, eps), out = X.shape, (norm.weight, norm.eps) if norm else (None, 0.0), torch.empty_like(X)
-    inputs, sizes = (X, y, *(terms or (None, None)), *mix), (n, d, terms.parts.shape[1] if terms else 0)
+    (rows, n, d), (weight, eps), out = (
+        X.shape,
+        (norm.weight, norm.eps) if norm else (None, 0.0),
+        torch.empty_like(X),
+    )
+    inputs, sizes = (
+        (X, y, *(terms or (None, None)), *mix),
+        (n, d, terms.parts.shape[1] if terms else 0),
+    )
     if by and rows <= 256:  # more rows would read `fn` too often
         partial = X.new_empty(rows, cdiv(d, 128), 32, dtype=torch.float32)
-        launch(_blend, partial.shape[:2], *inputs, None, eps, by.fn, out, partial, *sizes, 128, num_warps=1)
+        launch(
+            _blend,
+            partial.shape[:2],
+            *inputs,
+            None,
+            eps,
+            by.fn,
+            out,
+            partial,
+            *sizes,
+            128,
+            num_warps=1,
+        )
         return out, collapse(out, partial, norm, by)
-    launch(_blend, (rows,), *inputs, weight, eps, None, out, x := X.new_empty(rows, d), *sizes, padded(d), num_warps=16)
+    launch(
+        _blend,
+        (rows,),
+        *inputs,
+        weight,
+        eps,
+        None,
+        out,
+        x := X.new_empty(rows, d),
+        *sizes,
+        padded(d),
+        num_warps=16,
+    )
     return out, collapse_by(out, by, norm) if by else x
 
 

@@ -45,7 +45,12 @@ def hadamard(x: Tensor) -> Tensor:
 
 @fused
 def write(
-    x: Tensor, norm: Norm | None, position: Tensor, frequencies: Tensor, cache: Packed, slots: Tensor | None
+    x: Tensor,
+    norm: Norm | None,
+    position: Tensor,
+    frequencies: Tensor,
+    cache: Packed,
+    slots: Tensor | None,
 ) -> None:
     """Normalise, rotate and round x [rows, heads, width] into the cache's `slots`, or into all of it."""
     x = x.to(torch.float32, copy=True)
@@ -60,7 +65,9 @@ def write(
 
 
 @fused
-def write_heads(x: Tensor, position: Tensor, frequencies: Tensor, gain: float, cache: Tensor, slots: Tensor) -> None:
+def write_heads(
+    x: Tensor, position: Tensor, frequencies: Tensor, gain: float, cache: Tensor, slots: Tensor
+) -> None:
     """Of x [rows, queries + keys + values, width]: rotate and scale the first two, and cache the last two."""
     turned = x[:, : -cache.shape[2]]
     turned.copy_(rotate(turned.float(), position, frequencies) * gain)

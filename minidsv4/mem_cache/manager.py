@@ -19,7 +19,9 @@ class Lease:
     pages: dict[Space, dict[int, int]]  # index in the request -> page
     published: int  # pages from its start that the prefix cache has been offered
     reserved: dict[Space, int]  # the first index that has no page yet
-    unsent: list[tuple[int, int, int, int]] = field(default_factory=list)  # (space, line, index, page)
+    unsent: list[tuple[int, int, int, int]] = field(
+        default_factory=list
+    )  # (space, line, index, page)
 
 
 class CacheManager:
@@ -31,7 +33,9 @@ class CacheManager:
     def __init__(self, pool: BaseSWAKVPool, requests: int, prefix_caching: bool) -> None:
         self.page_size, self.look_back = pool.page_size, pool.look_back
         self.prefix_caching = prefix_caching
-        self.spaces = {space: PageAllocator(pool.layout.pages[space]) for space in Space if pool.buffers[space]}
+        self.spaces = {
+            space: PageAllocator(pool.layout.pages[space]) for space in Space if pool.buffers[space]
+        }
         if pool.unified:
             self.spaces[Space.WINDOW] = self.spaces[Space.FULL]
         self.lines = list(range(requests, 0, -1))
@@ -40,23 +44,36 @@ class CacheManager:
     def pages_in_use(self) -> int:
         return sum(len(allocator.holders) for allocator in set(self.spaces.values()))
 
-    def admit(self, tokens: list[int], keys: list[bytes], hit_limit: int, spare: int, chunk: int) -> Lease | None:
+    def admit(
+        self, tokens: list[int], keys: list[bytes], hit_limit: int, spare: int, chunk: int
+    ) -> Lease | None:
         """A lease with the longest usable prefix and full pages for all `tokens`.
 
         But only if `spare` more remain, and window pages for the first `chunk` of rows.
         """
         if not self.lines:
             return None
-        hit = self._longest_hit(tokens, keys, hit_limit // self.page_size) if self.prefix_caching else 0
+        hit = (
+            self._longest_hit(tokens, keys, hit_limit // self.page_size)
+            if self.prefix_caching
+            else 0
+        )
         rest = len(tokens) - hit * self.page_size
-        wanted = {Space.FULL: self._pages_for(rest) + spare, Space.WINDOW: self._pages_for(min(rest, chunk))}
+        wanted = {
+            Space.FULL: self._pages_for(rest) + spare,
+            Space.WINDOW: self._pages_for(min(rest, chunk)),
+        }
         for space, allocator in self.spaces.items():
             shared = keys[self._first_needed(space, hit * self.page_size) : hit]
-            wanted[space] += sum(allocator.page_of[space, key] not in allocator.holders for key in shared)
+            wanted[space] += sum(
+                allocator.page_of[space, key] not in allocator.holders for key in shared
+            )
         if not self._has(wanted):
             return None
         pages: dict[Space, dict[int, int]] = {space: {} for space in self.spaces}
-        lease = Lease(self.lines.pop(), hit * self.page_size, pages, hit, dict.fromkeys(self.spaces, hit))
+        lease = Lease(
+            self.lines.pop(), hit * self.page_size, pages, hit, dict.fromkeys(self.spaces, hit)
+        )
         for space, allocator in self.spaces.items():
             for index in range(self._first_needed(space, lease.hit), hit):
                 self._attach(lease, space, index, allocator.share((space, keys[index])))
@@ -68,7 +85,9 @@ class CacheManager:
         end = self._pages_for(length)
         if end <= min(lease.reserved.values()):
             return True
-        if not self._has({space: max(0, end - reserved) for space, reserved in lease.reserved.items()}):
+        if not self._has(
+            {space: max(0, end - reserved) for space, reserved in lease.reserved.items()}
+        ):
             return False
         for space in self.spaces:
             self._grow(lease, space, end)

@@ -37,17 +37,26 @@ class BaseSWAKVPool:
         self.ring = self.page_size  # how many positions of a window page keep a compressor's state
 
     def allocate(
-        self, space: Space, width: int, format: Format = PLAIN, entries: int = 0, dtype: torch.dtype | None = None
+        self,
+        space: Space,
+        width: int,
+        format: Format = PLAIN,
+        entries: int = 0,
+        dtype: torch.dtype | None = None,
     ) -> Packed:
         """A buffer with so many `entries` in a page, or one for each position."""
         slots = (self.layout.pages[space] + 1) * (entries or self.page_size)
         format = format if self.layout.rounded else PLAIN
-        buffer = Packed.empty((slots, width), format, dtype or self.layout.dtype, self.translator.tables.device)
+        buffer = Packed.empty(
+            (slots, width), format, dtype or self.layout.dtype, self.translator.tables.device
+        )
         self.buffers[space].append(buffer)
         return buffer
 
     def page_bytes(self, space: Space) -> int:
-        return sum(buffer.nbytes for buffer in self.buffers[space]) // (self.layout.pages[space] + 1)
+        return sum(buffer.nbytes for buffer in self.buffers[space]) // (
+            self.layout.pages[space] + 1
+        )
 
 
 class GroupedQueryKVPool(BaseSWAKVPool):
@@ -56,17 +65,23 @@ class GroupedQueryKVPool(BaseSWAKVPool):
     With as many layers of each kind, the n-th window layer can use the n-th full layer's buffer.
     """
 
-    def __init__(self, layout: PoolLayout, windows: Sequence[int | None], heads: int, head_dim: int) -> None:
+    def __init__(
+        self, layout: PoolLayout, windows: Sequence[int | None], heads: int, head_dim: int
+    ) -> None:
         super().__init__(layout, window=0, look_back=max(window or 0 for window in windows))
         self.spaces = [Space.WINDOW if window else Space.FULL for window in windows]
-        self.unified = layout.may_unify and self.spaces.count(Space.FULL) == self.spaces.count(Space.WINDOW)
+        self.unified = layout.may_unify and self.spaces.count(Space.FULL) == self.spaces.count(
+            Space.WINDOW
+        )
         for space in self.spaces:
             if space == Space.FULL or not self.unified:
                 self.allocate(space, 2 * heads * head_dim)
         if self.unified:
             self.buffers[Space.WINDOW] = self.buffers[Space.FULL]
         unused = {space: iter(buffers) for space, buffers in self.buffers.items()}
-        self.layers = [next(unused[space]).data.view(-1, 2, heads, head_dim) for space in self.spaces]
+        self.layers = [
+            next(unused[space]).data.view(-1, 2, heads, head_dim) for space in self.spaces
+        ]
 
 
 class Formats(NamedTuple):
@@ -82,11 +97,21 @@ class DeepseekKVPool(BaseSWAKVPool):
     """
 
     def __init__(
-        self, layout: PoolLayout, c: DeepseekV41Config, layers: int, formats: Formats, channels: dict[int, int]
+        self,
+        layout: PoolLayout,
+        c: DeepseekV41Config,
+        layers: int,
+        formats: Formats,
+        channels: dict[int, int],
     ) -> None:
         super().__init__(layout, c.sliding_window, look_back=max(c.sliding_window, 4))
-        self.ratios, self.ring = set(map(c.ratio, channels)), min(self.page_size, c.dspark_block_size + 4)
-        self.windows = [self.allocate(Space.WINDOW, c.head_dim, formats.window) for _ in range(layers)]
+        self.ratios, self.ring = (
+            set(map(c.ratio, channels)),
+            min(self.page_size, c.dspark_block_size + 4),
+        )
+        self.windows = [
+            self.allocate(Space.WINDOW, c.head_dim, formats.window) for _ in range(layers)
+        ]
         self.entries: dict[int, Packed] = {}
         self.index_keys: dict[int, Packed] = {}
         self.states: dict[int, Tensor] = {}
@@ -94,7 +119,9 @@ class DeepseekKVPool(BaseSWAKVPool):
             entries = self.page_size // c.ratio(layer)
             self.entries[layer] = self.allocate(Space.FULL, c.head_dim, formats.compressed, entries)
             if c.selects(layer):
-                self.index_keys[layer] = self.allocate(Space.FULL, c.index_head_dim, formats.keys, entries)
+                self.index_keys[layer] = self.allocate(
+                    Space.FULL, c.index_head_dim, formats.keys, entries
+                )
             if c.ratio(layer) > 1:
                 states = self.allocate(Space.WINDOW, 2 * count, PLAIN, self.ring, torch.float32)
                 self.states[layer] = states.data.view(-1, 2, count)

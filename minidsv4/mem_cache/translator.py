@@ -34,7 +34,9 @@ class KVIndexTranslator:
     def write_slots(self, space: Space, request: Tensor, position: Tensor) -> Tensor:
         return lookup(position[:, None], self.pages(space, request)).clamp_(min=SINK)[:, 0]
 
-    def window_reads(self, request: Tensor, last: Tensor, width: int, first: Tensor | None = None) -> Tensor:
+    def window_reads(
+        self, request: Tensor, last: Tensor, width: int, first: Tensor | None = None
+    ) -> Tensor:
         """The window slots of the `width` positions that end at `last`, but of none before `first`."""
         positions = last[:, None] + torch.arange(1 - width, 1, device=last.device)
         if first is not None:
@@ -46,7 +48,13 @@ class KVIndexTranslator:
         return PageMap(self.tables[Space.WINDOW], request, self.page_size, ring)
 
     def groups(
-        self, request: Tensor, position: Tensor, behind: Tensor, full_slot: Tensor, ratios: set[int], ring: int
+        self,
+        request: Tensor,
+        position: Tensor,
+        behind: Tensor,
+        full_slot: Tensor,
+        ratios: set[int],
+        ring: int,
     ) -> dict[int, Groups]:
         """Of a step's rows that would keep their state in one slot, only the last does."""
         kept = lookup(position[:, None], self.states(request, ring)).clamp_(min=SINK)[:, 0]

@@ -39,7 +39,7 @@ class Model(ABC, Generic[Pool]):
 
     def ignored(self, drafts: bool) -> str:
         """A pattern for the tensors that may stay unread, other ranks' experts among them."""
-        others = r"|.*\.experts\.\d+\..*" * (self.vocabulary.ranks.size > 1)
+        others = r"|.*\.experts\.\d+\..*" * (self.vocabulary.ranks.world_size > 1)
         return self.unused_tensors + others + r"|mtp\..*" * (not drafts)
 
     def logits(self, x: Tensor) -> Tensor:

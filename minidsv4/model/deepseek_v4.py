@@ -23,18 +23,31 @@ class Compressor(v41.Compressor):
 
     def __init__(self, w: Weights, c: DeepseekV41Config, layer: int) -> None:
         self.layer, self.ratio, self.overlaps = layer, c.ratio(layer), c.selects(layer)
-        widths = {"compressor": c.head_dim} | ({"indexer.compressor": c.index_head_dim} if self.overlaps else {})
+        widths = {"compressor": c.head_dim} | (
+            {"indexer.compressor": c.index_head_dim} if self.overlaps else {}
+        )
         halves, d, wkv, ape = 1 + self.overlaps, c.hidden_size, [], []
         for name, width in widths.items():
-            wkv.append((w / name).dense(d, {"wkv": halves * width, "wgate": halves * width}).view(-1, width, d))
-            ape.append(w.float32(f"{name}.ape", self.ratio, halves * width).view(self.ratio, halves, width))
+            wkv.append(
+                (w / name)
+                .dense(d, {"wkv": halves * width, "wgate": halves * width})
+                .view(-1, width, d)
+            )
+            ape.append(
+                w.float32(f"{name}.ape", self.ratio, halves * width).view(self.ratio, halves, width)
+            )
         self.wkv, self.ape = torch.cat(wkv, 1).flatten(0, 1), torch.cat(ape, 2).flatten(1)
         self.norms = [w.norm(f"{name}.norm", width) for name, width in widths.items()]
 
     def write(self, x: Tensor, frequencies: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
         mean, stored = self.averaged(x, batch, pool)
-        parts, groups = mean.split([len(norm.weight) for norm in self.norms], 1), batch.groups[self.ratio]
-        for c, norm, caches in zip(parts, self.norms, (pool.entries, pool.index_keys), strict=False):
+        parts, groups = (
+            mean.split([len(norm.weight) for norm in self.norms], 1),
+            batch.groups[self.ratio],
+        )
+        for c, norm, caches in zip(
+            parts, self.norms, (pool.entries, pool.index_keys), strict=False
+        ):
             write(c[:, None], norm, groups.start, frequencies, caches[self.layer], groups.slot)
         stored()
 
@@ -42,7 +55,9 @@ class Compressor(v41.Compressor):
 class Attention(v41.Attention):
     compressor_class = Compressor
 
-    def __init__(self, w: Weights, c: DeepseekV41Config, layer: int, backend: AttentionBackend) -> None:
+    def __init__(
+        self, w: Weights, c: DeepseekV41Config, layer: int, backend: AttentionBackend
+    ) -> None:
         super().__init__(w, c, layer, backend)
         self.head_norm = Norm(torch.ones(c.head_dim, device=w.source.device), c.rms_norm_eps)
 
@@ -51,17 +66,29 @@ class Attention(v41.Attention):
         return normalize(q.flatten(0, 1), self.head_norm).view(q.shape)
 
     def selecting(
-        self, x: Tensor, qr: Tensor, earlier: Selection, written: Callable[[], None], batch: Batch, pool: DeepseekKVPool
+        self,
+        x: Tensor,
+        qr: Tensor,
+        earlier: Selection,
+        written: Callable[[], None],
+        batch: Batch,
+        pool: DeepseekKVPool,
     ) -> Callable[[], Selection]:
         if self.compressor and not self.indexer:
-            return beside(self.every_entry, batch.groups[self.compressor.ratio].visible, batch, pool)
+            return beside(
+                self.every_entry, batch.groups[self.compressor.ratio].visible, batch, pool
+            )
         return super().selecting(x, qr, earlier, written, batch, pool)
 
     def every_entry(self, visible: Tensor, batch: Batch, pool: DeepseekKVPool) -> Selection:
         ratio = self.config.ratio(self.layer)
-        most = 1 << (batch.longest // ratio).bit_length()  # few sizes, since a backend may plan for each
+        most = (
+            1 << (batch.longest // ratio).bit_length()
+        )  # few sizes, since a backend may plan for each
         entries = torch.arange(most, dtype=torch.int32, device=visible.device)
-        slots = pool.translator.entry_reads(batch, entries.where(entries < visible[:, None], -1), ratio)
+        slots = pool.translator.entry_reads(
+            batch, entries.where(entries < visible[:, None], -1), ratio
+        )
         return Selection(Reads(pool.entries[self.layer], slots, visible))
 
 
@@ -81,7 +108,11 @@ class DeepseekV4(DeepseekV41):
         if index in c.hashed_layers:
             bias, shape = w.empty(count, dtype=torch.float32).zero_(), (c.vocab_size, per_row)
             by_token = w.fill(
-                w.empty(*shape, dtype=torch.long), "ffn.gate.tid2eid", *shape, kind="integer", spread=count
+                w.empty(*shape, dtype=torch.long),
+                "ffn.gate.tid2eid",
+                *shape,
+                kind="integer",
+                spread=count,
             )
         else:
             bias = w.float32("ffn.gate.bias", count)
@@ -92,5 +123,7 @@ class DeepseekV4(DeepseekV41):
         return Entrance(norm, mixer(w, self.config, "head", scales=1))
 
     def formats(self) -> Formats:
-        entries = replace(TAILED, tail=self.config.qk_rope_head_dim, tail_bytes=self.weights.dtype.itemsize)
+        entries = replace(
+            TAILED, tail=self.config.qk_rope_head_dim, tail_bytes=self.weights.dtype.itemsize
+        )
         return Formats(entries, entries, replace(INDEX, hadamard=True))

@@ -26,10 +26,19 @@ def classes_of_tokens(path: Path) -> list[int]:
     try:
         tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # the library raises nothing more specific
-        raise StartupError(f"Engram needs the tokenizer, but {path} cannot be read: {error}") from None
-    steps = [normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()]
+        raise StartupError(
+            f"Engram needs the tokenizer, but {path} cannot be read: {error}"
+        ) from None
+    steps = [
+        normalizers.NFKC(),
+        normalizers.NFD(),
+        normalizers.StripAccents(),
+        normalizers.Lowercase(),
+    ]
     fold, strip = normalizers.Sequence(steps).normalize_str, normalizers.Strip().normalize_str
-    texts = tokenizer.decode_batch([[i] for i in range(tokenizer.get_vocab_size())], skip_special_tokens=False)
+    texts = tokenizer.decode_batch(
+        [[i] for i in range(tokenizer.get_vocab_size())], skip_special_tokens=False
+    )
 
     def key(token: int, text: str) -> str:
         if "\ufffd" in text:
@@ -49,14 +58,18 @@ def token_classes(w: Weights, c: DeepseekV41Config) -> Tensor:
     else:
         classes = classes_of_tokens(w.tokenizer / "tokenizer.json")
         if max(classes) + 1 != count:
-            raise StartupError(f"the tokenizer gives Engram {max(classes) + 1} token classes, the config {count}")
+            raise StartupError(
+                f"the tokenizer gives Engram {max(classes) + 1} token classes, the config {count}"
+            )
     padding = [classes[c.engram_pad_token_id]] * (max(0, c.vocab_size - len(classes)) + 1)
     return torch.tensor(classes + padding, device=w.source.device)
 
 
 def multipliers(c: DeepseekV41Config, layer: int) -> list[int]:
     bound = (2**63 - 1) // c.engram_compressed_vocab_size // 2
-    draws = np.random.default_rng(10007 * layer).integers(0, bound, c.engram_max_ngram_size, dtype=np.int64)
+    draws = np.random.default_rng(10007 * layer).integers(
+        0, bound, c.engram_max_ngram_size, dtype=np.int64
+    )
     return [2 * int(z) + 1 for z in draws]
 
 
@@ -72,10 +85,20 @@ def primes(c: DeepseekV41Config, layer: int) -> list[int]:
 class Hashes:
     """From each row's token and those before it to the rows that it reads in the `own` columns of a layer's table."""
 
-    def __init__(self, c: DeepseekV41Config, layer: int, classes: Tensor, own: slice = slice(None)) -> None:
+    def __init__(
+        self, c: DeepseekV41Config, layer: int, classes: Tensor, own: slice = slice(None)
+    ) -> None:
         sizes = primes(c, layer)[own]
-        self.classes, self.rows, self.multipliers = classes, sum(sizes), classes.new_tensor(multipliers(c, layer))
-        self.gram = torch.arange(c.engram_max_ngram_size - 1).repeat_interleave(c.engram_n_heads)[own].to(classes)
+        self.classes, self.rows, self.multipliers = (
+            classes,
+            sum(sizes),
+            classes.new_tensor(multipliers(c, layer)),
+        )
+        self.gram = (
+            torch.arange(c.engram_max_ngram_size - 1)
+            .repeat_interleave(c.engram_n_heads)[own]
+            .to(classes)
+        )
         self.primes, self.offsets = (
             classes.new_tensor(sizes),
             classes.new_tensor([0, *itertools.accumulate(sizes[:-1])]),
@@ -94,12 +117,14 @@ class Engram:
         n, d, sizes = c.hc_mult, c.hidden_size, primes(c, layer)
         if sum(sizes) != c.engram_num_embeddings[c.engram_layer_ids.index(layer)]:
             raise StartupError(f"engram_num_embeddings of layer {layer} should be {sum(sizes)}")
-        own = w.ranks.own(len(sizes))
+        own = w.ranks.shard(len(sizes))
         self.eps, self.dtype, self.ranks = c.rms_norm_eps, w.dtype, w.ranks
         self.hashes = Hashes(c, layer, classes, slice(own.start, own.stop))
         height, width = self.hashes.rows, c.engram_head_dim
         if w.tables_on_host and classes.is_cuda:
-            self.table = Packed(pinned(height, width), pinned(height, width // WINDOW.block), WINDOW)
+            self.table = Packed(
+                pinned(height, width), pinned(height, width // WINDOW.block), WINDOW
+            )
         else:
             self.table = Packed.empty((height, width), WINDOW, w.dtype, classes.device)
         rows = Share(0, range(sum(sizes[: own.start]), sum(sizes[: own.stop])), sum(sizes))
@@ -112,5 +137,5 @@ class Engram:
         return read(self.hashes(tokens), self.table, self.dtype).flatten(1)
 
     def __call__(self, X: Tensor, fetched: Tensor) -> Tensor:
-        keys_and_value = self.ranks.sum(linear(fetched, self.wkv))
+        keys_and_value = self.ranks.all_reduce(linear(fetched, self.wkv))
         return add_gated(X, keys_and_value.view(len(X), -1, X.shape[2]), self.weight, self.eps)

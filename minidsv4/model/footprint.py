@@ -9,7 +9,16 @@ from minidsv4.model.experts import Experts
 
 FOREIGN = {"weights", "config", "backend", "ranks"}  # attributes that lead away from the model
 # Looked up or read in part, or reached another way.
-NOT_READ_WHOLE = {"embed", "markov_embed", "table", "classes", "by_token", "routed", "scale", "model"}
+NOT_READ_WHOLE = {
+    "embed",
+    "markov_embed",
+    "table",
+    "classes",
+    "by_token",
+    "routed",
+    "scale",
+    "model",
+}
 
 
 def parts_of(root: Any, skipped: Collection[str] = ()) -> Iterator[Any]:
@@ -22,7 +31,9 @@ def parts_of(root: Any, skipped: Collection[str] = ()) -> Iterator[Any]:
             if isinstance(part, list | tuple | dict):
                 waiting += part.values() if isinstance(part, dict) else part
             elif not isinstance(part, Tensor | type) and hasattr(part, "__dict__"):
-                waiting += [value for name, value in vars(part).items() if name not in (*FOREIGN, *skipped)]
+                waiting += [
+                    value for name, value in vars(part).items() if name not in (*FOREIGN, *skipped)
+                ]
 
 
 def held_bytes(root: Any) -> int:

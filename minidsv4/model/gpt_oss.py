@@ -19,9 +19,15 @@ def padded(width: int) -> int:
     return -(-width // 128) * 128
 
 
-def projection(w: Weights, c: GptOssConfig, name: str, inputs: int, outputs: int, rows: int) -> tuple[Packed, Tensor]:
+def projection(
+    w: Weights, c: GptOssConfig, name: str, inputs: int, outputs: int, rows: int
+) -> tuple[Packed, Tensor]:
     """Of this rank's experts, with zeros up to so many `rows` and to the padded inputs; and its bias."""
-    count, own, format = c.num_local_experts, w.divided(0), FP4_WEIGHT if c.quantization_config else PLAIN
+    count, own, format = (
+        c.num_local_experts,
+        w.divided(0),
+        FP4_WEIGHT if c.quantization_config else PLAIN,
+    )
     bias = F.pad(own.float32(f"{name}_bias", count, outputs), (0, rows - outputs)).to(w.dtype)
     stack = Packed.empty((len(bias), rows, padded(inputs)), format, w.dtype, w.source.device)
     data, scale = stack.data.zero_()[:, :outputs], stack.scale.zero_()[:, :outputs]
@@ -29,18 +35,36 @@ def projection(w: Weights, c: GptOssConfig, name: str, inputs: int, outputs: int
         own.fill(data[..., :inputs].mT, name, count, inputs, outputs, spread=inputs**-0.5)
     else:
         blocks = count, outputs, inputs // 32
-        own.fill_bytes(data[..., : inputs // 2].unflatten(2, (-1, 16)), f"{name}_blocks", *blocks, 16, kind="e2m1")
-        own.fill_bytes(scale[..., : inputs // 32], f"{name}_scales", *blocks, kind="e8m0", width=inputs, of="e2m1")
+        own.fill_bytes(
+            data[..., : inputs // 2].unflatten(2, (-1, 16)),
+            f"{name}_blocks",
+            *blocks,
+            16,
+            kind="e2m1",
+        )
+        own.fill_bytes(
+            scale[..., : inputs // 32],
+            f"{name}_scales",
+            *blocks,
+            kind="e8m0",
+            width=inputs,
+            of="e2m1",
+        )
     return stack, bias
 
 
 def feed_forward(w: Weights, c: GptOssConfig) -> Experts:
     d, inner, count = c.hidden_size, c.intermediate_size, c.num_local_experts
-    gate, bias = F.pad(w.dense(d, {"router": count}), (0, padded(d) - d)), w.float32("router.bias", count)
-    gate_up, gate_up_bias = projection(w / "experts", c, "gate_up_proj", d, 2 * inner, 2 * padded(inner))
+    gate, bias = (
+        F.pad(w.dense(d, {"router": count}), (0, padded(d) - d)),
+        w.float32("router.bias", count),
+    )
+    gate_up, gate_up_bias = projection(
+        w / "experts", c, "gate_up_proj", d, 2 * inner, 2 * padded(inner)
+    )
     down, down_bias = projection(w / "experts", c, "down_proj", inner, d, padded(d))
     return Experts(
-        Router(gate, bias, c.num_experts_per_tok, w.ranks.own(count), softmax=True),
+        Router(gate, bias, c.num_experts_per_tok, w.ranks.shard(count), softmax=True),
         Expert(gate_up, down, gate_up_bias, down_bias),
         Gating(c.swiglu_limit, c.swiglu_alpha, shift=1.0),
         w.ranks,

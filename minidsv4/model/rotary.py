@@ -14,7 +14,9 @@ def frequencies(channels: int, theta: float, yarn: Yarn | None = None) -> Tensor
     if yarn is None:
         return plain
     fast, slow = (
-        channels * math.log(yarn.original_max_position_embeddings / (2 * math.pi * turns)) / (2 * math.log(theta))
+        channels
+        * math.log(yarn.original_max_position_embeddings / (2 * math.pi * turns))
+        / (2 * math.log(theta))
         for turns in (yarn.beta_fast, yarn.beta_slow)
     )
     if yarn.truncate:

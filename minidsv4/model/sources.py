@@ -59,7 +59,9 @@ def _shards(index: Path) -> set[str]:
 class Checkpoint(Source):
     """Shards are mapped, so only the wanted parts are read. `aliases` turn other spellings into the model's names."""
 
-    def __init__(self, folder: Path, device: torch.device, aliases: dict[str, str], quiet: bool = False) -> None:
+    def __init__(
+        self, folder: Path, device: torch.device, aliases: dict[str, str], quiet: bool = False
+    ) -> None:
         super().__init__(device)
         index = folder / "model.safetensors.index.json"
         files = _shards(index) if index.exists() else {"model.safetensors"}
@@ -76,7 +78,9 @@ class Checkpoint(Source):
                 for pattern, spelling in aliases.items():
                     name = re.sub(pattern, spelling, name)
                 self.unread[name] = shard, stored
-        self.progress = tqdm(desc="Loading weights", unit="B", unit_scale=True, delay=1, disable=quiet)
+        self.progress = tqdm(
+            desc="Loading weights", unit="B", unit_scale=True, delay=1, disable=quiet
+        )
 
     def fill(self, out: Tensor, wanted: Wanted) -> None:
         name, shape, kind, part, _, bound = wanted
@@ -86,8 +90,14 @@ class Checkpoint(Source):
         tensor: Tensor = shard.get_tensor(stored)
         if tensor.shape != shape or tensor.dtype not in TYPES[kind]:
             found = f"{tensor.dtype} {list(tensor.shape)}"
-            raise StartupError(f"the tensor {name} is {found}, but the config needs {TYPES[kind][0]} {list(shape)}")
-        if kind == "integer" and not tensor.is_meta and not 0 <= tensor.min() <= tensor.max() < bound:
+            raise StartupError(
+                f"the tensor {name} is {found}, but the config needs {TYPES[kind][0]} {list(shape)}"
+            )
+        if (
+            kind == "integer"
+            and not tensor.is_meta
+            and not 0 <= tensor.min() <= tensor.max() < bound
+        ):
             raise StartupError(f"the tensor {name} has values outside 0 to {bound - 1}")
         out.copy_((tensor.view(torch.uint8) if out.dtype == torch.uint8 else tensor)[part])
         self.progress.update(out.nbytes)
@@ -96,7 +106,9 @@ class Checkpoint(Source):
         self.progress.close()
         if unused := [name for name in self.unread if not re.fullmatch(ignored, name)]:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
-            raise StartupError(f"the checkpoint has a tensor that the model does not use: {unused[0]}{more}")
+            raise StartupError(
+                f"the checkpoint has a tensor that the model does not use: {unused[0]}{more}"
+            )
 
 
 class RandomWeights(Source):
@@ -106,20 +118,32 @@ class RandomWeights(Source):
 
     def __init__(self, device: torch.device, quiet: bool = False) -> None:
         super().__init__(device)
-        self.progress = tqdm(desc="Making random weights", unit="B", unit_scale=True, delay=1, disable=quiet)
+        self.progress = tqdm(
+            desc="Making random weights", unit="B", unit_scale=True, delay=1, disable=quiet
+        )
 
     def fill(self, out: Tensor, wanted: Wanted) -> None:
         if self.device.type == "meta":
             return
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(repr(wanted).encode()))
-        for rows in out.split(max(1, (1 << 28) // max(1, out[:1].numel()))):  # bounds the temporaries
+        for rows in out.split(
+            max(1, (1 << 28) // max(1, out[:1].numel()))
+        ):  # bounds the temporaries
             if wanted.kind == "e8m0":
                 rows.fill_(wanted.mean)
             elif wanted.kind in ("integer", "e2m1"):
-                rows.copy_(torch.empty_like(rows, device=self.device).random_(int(wanted.spread), generator=generator))
+                rows.copy_(
+                    torch.empty_like(rows, device=self.device).random_(
+                        int(wanted.spread), generator=generator
+                    )
+                )
             else:
-                x = torch.empty(rows.shape, device=self.device).normal_(wanted.mean, wanted.spread, generator=generator)
-                rows.copy_(x.clamp_(-448, 448).to(E4M3).view(torch.uint8) if wanted.kind == "e4m3" else x)
+                x = torch.empty(rows.shape, device=self.device).normal_(
+                    wanted.mean, wanted.spread, generator=generator
+                )
+                rows.copy_(
+                    x.clamp_(-448, 448).to(E4M3).view(torch.uint8) if wanted.kind == "e4m3" else x
+                )
         self.progress.update(out.nbytes)
 
     def close(self, ignored: str) -> None:

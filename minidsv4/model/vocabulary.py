@@ -12,13 +12,17 @@ class Vocabulary:
     def __init__(self, w: Weights, c: ModelConfig, embed: str, head: str) -> None:
         self.size, self.ranks, w = c.vocab_size, w.ranks, w.divided(0)
         self.embed = w.embedding(embed, self.size, c.hidden_size)
-        self.head = self.embed if c.tie_word_embeddings else w.dense(c.hidden_size, {head: self.size})
+        self.head = (
+            self.embed if c.tie_word_embeddings else w.dense(c.hidden_size, {head: self.size})
+        )
 
     def embedded(self, tokens: Tensor) -> Tensor:
         if len(self.embed) == self.size:
             return F.embedding(tokens, self.embed)
         x = F.embedding(tokens % len(self.embed), self.embed)
-        return self.ranks.sum(x.masked_fill_(tokens[:, None] // len(self.embed) != self.ranks.rank, 0))
+        return self.ranks.all_reduce(
+            x.masked_fill_(tokens[:, None] // len(self.embed) != self.ranks.rank, 0)
+        )
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.ranks.side_by_side(linear_float32(x, self.head))
+        return self.ranks.all_gather_columns(linear_float32(x, self.head))

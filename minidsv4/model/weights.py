@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from minidsv4.distributed import TensorParallelGroup
 from minidsv4.kernels.formats import FP4_WEIGHT, PLAIN, Format, Packed
 from minidsv4.kernels.linear import prepare
 from minidsv4.kernels.vectors import Norm
 from minidsv4.model.sources import Kind, Source, Wanted
-from minidsv4.ranks import Ranks
 
 
 def joined(parts: Sequence[Tensor], interleaved: bool = False) -> Tensor:
@@ -31,7 +31,9 @@ class Share(NamedTuple):
     pieces: int = 1
 
     def of(self, shape: tuple[int, ...]) -> tuple[slice, ...]:
-        first, end = (shape[self.dim] * piece // self.pieces for piece in (self.own.start, self.own.stop))
+        first, end = (
+            shape[self.dim] * piece // self.pieces for piece in (self.own.start, self.own.stop)
+        )
         return (slice(None),) * self.dim + (slice(first, end),)
 
 
@@ -41,9 +43,11 @@ class Weights:
     dtype: torch.dtype  # of activations
     eps: float  # of norms
     tokenizer: Path
-    ranks: Ranks
+    ranks: TensorParallelGroup
     tables_on_host: bool = False
-    block: tuple[int, int] | None = None  # what one scale of an FP8 weight covers, if weights are quantised
+    block: tuple[int, int] | None = (
+        None  # what one scale of an FP8 weight covers, if weights are quantised
+    )
     prefix: str = ""
     share: Share = Share()  # noqa: RUF009
 
@@ -52,13 +56,21 @@ class Weights:
 
     def divided(self, dim: int, pieces: int = 0) -> "Weights":
         """Gives this rank's part along `dim`: outputs or inputs. Ranks may get unequal numbers of `pieces`."""
-        pieces = pieces or self.ranks.size
-        return replace(self, share=Share(dim, self.ranks.own(pieces), pieces))
+        pieces = pieces or self.ranks.world_size
+        return replace(self, share=Share(dim, self.ranks.shard(pieces), pieces))
 
     def fill(
-        self, out: Tensor, name: str, *shape: int, kind: Kind = "float", mean: float = 0, spread: float = 0
+        self,
+        out: Tensor,
+        name: str,
+        *shape: int,
+        kind: Kind = "float",
+        mean: float = 0,
+        spread: float = 0,
     ) -> Tensor:
-        self.source.fill(out, Wanted(self.prefix + name, shape, kind, self.share.of(shape), mean, spread))
+        self.source.fill(
+            out, Wanted(self.prefix + name, shape, kind, self.share.of(shape), mean, spread)
+        )
         return out
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -67,7 +79,9 @@ class Weights:
         return torch.empty(own, dtype=dtype or self.dtype, device=self.source.device)
 
     def float32(self, name: str, *shape: int, mean: float = 0, spread: float = 0) -> Tensor:
-        return self.fill(self.empty(*shape, dtype=torch.float32), name, *shape, mean=mean, spread=spread)
+        return self.fill(
+            self.empty(*shape, dtype=torch.float32), name, *shape, mean=mean, spread=spread
+        )
 
     def norm(self, name: str, width: int) -> Norm:
         return Norm(self.float32(f"{name}.weight", width, mean=1), self.eps)
@@ -83,7 +97,9 @@ class Weights:
         ]
         return joined(parts, interleaved)
 
-    def fill_bytes(self, out: Tensor, name: str, *shape: int, kind: Kind, width: int = 0, of: Kind = "e4m3") -> Tensor:
+    def fill_bytes(
+        self, out: Tensor, name: str, *shape: int, kind: Kind, width: int = 0, of: Kind = "e4m3"
+    ) -> Tensor:
         """With quantised values; or with the scales `of` such, for rows of that `width`."""
         spread, size = (256, 2.93) if "e2m1" in (kind, of) else (64, 64.0)
         mean = 127 - round(math.log2(size * math.sqrt(width))) if kind == "e8m0" else 0
@@ -96,7 +112,15 @@ class Weights:
         else:
             kind: Kind = "e2m1" if out.format.values == "e2m1" else "e4m3"
             self.fill_bytes(out.data, f"{name}.weight", rows, out.data.shape[1], kind=kind)
-            self.fill_bytes(out.scale, f"{name}.scale", rows, out.scale.shape[1], kind="e8m0", width=width, of=kind)
+            self.fill_bytes(
+                out.scale,
+                f"{name}.scale",
+                rows,
+                out.scale.shape[1],
+                kind="e8m0",
+                width=width,
+                of=kind,
+            )
 
     def projection(self, inputs: int, outputs: dict[str, int], interleaved: bool = False) -> Packed:
         """In FP8, if the weights are quantised."""
@@ -106,8 +130,14 @@ class Weights:
         format, parts = Format("e4m3", "e8m0", self.block[1]), []
         for name, rows in outputs.items():
             # A rank's rows need not be whole blocks, so the scales are divided only once each row has its own.
-            blocks, whole = (-(-rows // self.block[0]), -(-inputs // format.block)), replace(self, share=Share())
-            data, scale = self.empty(rows, inputs, dtype=torch.uint8), whole.empty(*blocks, dtype=torch.uint8)
+            blocks, whole = (
+                (-(-rows // self.block[0]), -(-inputs // format.block)),
+                replace(self, share=Share()),
+            )
+            data, scale = (
+                self.empty(rows, inputs, dtype=torch.uint8),
+                whole.empty(*blocks, dtype=torch.uint8),
+            )
             self.fill_bytes(data, f"{name}.weight", rows, inputs, kind="e4m3")
             whole.fill_bytes(scale, f"{name}.scale", *blocks, kind="e8m0", width=inputs)
             scale = scale.repeat_interleave(self.block[0], 0)[:rows]
@@ -119,7 +149,11 @@ class Weights:
         """[experts, outputs · len(names), inputs], with the named weights' rows interleaved. FP4, if quantised."""
         format, device = FP4_WEIGHT if self.block else PLAIN, self.source.device
         stack = Packed.empty((len(own), outputs * len(names), inputs), format, self.dtype, device)
-        for index, expert in enumerate(() if self.source.invented and device.type == "meta" else own):
+        for index, expert in enumerate(
+            () if self.source.invented and device.type == "meta" else own
+        ):
             for offset, name in enumerate(names):
-                self.fill_rows(stack[index, offset :: len(names)], f"{expert}.{name}", outputs, inputs)
+                self.fill_rows(
+                    stack[index, offset :: len(names)], f"{expert}.{name}", outputs, inputs
+                )
         return stack

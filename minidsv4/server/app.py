@@ -30,7 +30,9 @@ SCHEMAS = "#/components/schemas/"
 
 def tokenize(served: Served, body: bodies.TokenizeBody) -> bytes:
     tokens = served.tokenizer.encode(body.prompt, body.add_special_tokens)
-    return dump({"tokens": tokens, "count": len(tokens), "max_model_len": served.limits.max_model_len})
+    return dump(
+        {"tokens": tokens, "count": len(tokens), "max_model_len": served.limits.max_model_len}
+    )
 
 
 def detokenize(served: Served, body: bodies.DetokenizeBody) -> bytes:
@@ -74,12 +76,20 @@ def create_app(served: Served, client: EngineClient, metrics: Metrics) -> FastAP
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         served.check_name(name)
-        card = {"id": name, "object": "model", "created": started, "owned_by": "minidsv4", "root": served.root}
+        card = {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "minidsv4",
+            "root": served.root,
+        }
         return card | {"max_model_len": served.limits.max_model_len}
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:
-        return {name: served.tokenizer.named(name) for name in ("bos_token", "eos_token", "pad_token")}
+        return {
+            name: served.tokenizer.named(name) for name in ("bos_token", "eos_token", "pad_token")
+        }
 
     def add_post(path: str, kind: type[bodies.Body], handler: Handler) -> None:
         async def post(request: Request) -> Response:
@@ -92,11 +102,15 @@ def create_app(served: Served, client: EngineClient, metrics: Metrics) -> FastAP
             return Response(result, media_type="application/json")
 
         content = {"application/json": {"schema": {"$ref": SCHEMAS + kind.__name__}}}
-        app.post(path, name=path, openapi_extra={"requestBody": {"required": True, "content": content}})(post)
+        app.post(
+            path, name=path, openapi_extra={"requestBody": {"required": True, "content": content}}
+        )(post)
 
     for path, (kind, handler) in POSTS.items():
         add_post(path, kind, handler)
-    _, schemas = models_json_schema([(k, "validation") for k, _ in POSTS.values()], ref_template=SCHEMAS + "{model}")
+    _, schemas = models_json_schema(
+        [(k, "validation") for k, _ in POSTS.values()], ref_template=SCHEMAS + "{model}"
+    )
     document = app.openapi()
     document["components"]["schemas"] |= schemas["$defs"]
     app.openapi = lambda: document  # type: ignore[method-assign]
@@ -135,10 +149,17 @@ async def refuse(request: Request | None, error: Exception) -> Response:
 def require_key(app: ASGIApp, key: bytes) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        offers = headers.get("authorization", "").partition(" ")[2].strip(), headers.get("x-api-key", "")
-        if scope["path"] in OPEN_PATHS or any(hmac.compare_digest(offer.encode("latin-1"), key) for offer in offers):
+        offers = (
+            headers.get("authorization", "").partition(" ")[2].strip(),
+            headers.get("x-api-key", ""),
+        )
+        if scope["path"] in OPEN_PATHS or any(
+            hmac.compare_digest(offer.encode("latin-1"), key) for offer in offers
+        ):
             return await app(scope, receive, send)
-        error = HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+        error = HTTPException(
+            401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
+        )
         await (await refuse(None, error))(scope, receive, send)
 
     return guarded

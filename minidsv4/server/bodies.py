@@ -2,30 +2,65 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    model_validator,
+)
 
 from minidsv4.configs.sampling import MAX_LOGPROBS, Sampling, SamplingParams, Stops
 from minidsv4.errors import RequestError, validated
 
 # Bookkeeping of the hosted services, which changes no answer.
-HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "client_metadata", "cache_control"}
+HARMLESS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "client_metadata",
+    "cache_control",
+}
 HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "request_id"}
 # The types of messages and their parts. The library would drop any other, or put a placeholder there.
-READABLE = ["text", "input_text", "output_text", "message", "thinking", "reasoning", "reasoning_text", "tool_use"]
-READABLE += ["tool_result", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"]
+READABLE = [
+    "text",
+    "input_text",
+    "output_text",
+    "message",
+    "thinking",
+    "reasoning",
+    "reasoning_text",
+    "tool_use",
+]
+READABLE += [
+    "tool_result",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+]
 
 
 def only_text(items: Any) -> Any:
     for item in items if isinstance(items, list) else ():
         if isinstance(item, dict):
             if (item.get("type") or "text") not in READABLE:
-                raise ValueError(f"content of type {item['type']!r} is not supported: this server reads text only")
+                raise ValueError(
+                    f"content of type {item['type']!r} is not supported: this server reads text only"
+                )
             only_text(item.get("content") or item.get("output"))
     return items
 
 
 T = TypeVar("T")
-Many = Annotated[list[T], Field(fail_fast=True)]  # else a long wrong list costs an error for each item
+Many = Annotated[
+    list[T], Field(fail_fast=True)
+]  # else a long wrong list costs an error for each item
 Object = dict[str, Any]
 Items = Annotated[Many[Object], AfterValidator(only_text)]
 Count = Annotated[int, Field(ge=0)]
@@ -40,7 +75,9 @@ def schema_of(format: Object) -> Object | None:
             return schema
         case {"type": "text"}:
             return None
-    raise RequestError("the response format must be of type text, json_object, or json_schema with a schema")
+    raise RequestError(
+        "the response format must be of type text, json_object, or json_schema with a schema"
+    )
 
 
 class Part(BaseModel):
@@ -51,7 +88,9 @@ class Part(BaseModel):
     def _drop_idle_fields(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             raise ValueError("must be a JSON object")
-        return {name: value for name, value in raw.items() if value is not None and name not in HARMLESS}
+        return {
+            name: value for name, value in raw.items() if value is not None and name not in HARMLESS
+        }
 
 
 class Body(Part):
@@ -76,7 +115,9 @@ class GenerationBody(Body, Sampling):
     stream_options: StreamOptions = StreamOptions()
 
     def params(self, **more: Any) -> SamplingParams:
-        return validated(SamplingParams, {name: getattr(self, name) for name in Sampling.model_fields} | more)
+        return validated(
+            SamplingParams, {name: getattr(self, name) for name in Sampling.model_fields} | more
+        )
 
 
 class ChoicesBody(GenerationBody):

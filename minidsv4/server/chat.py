@@ -25,16 +25,27 @@ class Conversation(Exchange):
     kinds: ClassVar[tuple[str, Any, Any]]  # the ids' prefix, and the library's request and response
 
     def __init__(self, served: Served, body: GenerationBody, turn: Turn, **more: Any) -> None:
-        more["stop_token_ids"] = body.stop_token_ids + ([] if body.ignore_eos else served.chat.stops)
-        super().__init__(served, [turn.prompt], body.params(grammar=turn.grammar, **more), body.stream)
+        more["stop_token_ids"] = body.stop_token_ids + (
+            [] if body.ignore_eos else served.chat.stops
+        )
+        super().__init__(
+            served, [turn.prompt], body.params(grammar=turn.grammar, **more), body.stream
+        )
         self.id, self.created = self.kinds[0] + uuid.uuid4().hex, int(time.time())
         turn.parsing.stop_sequences = self.params.stop
         self.parsers, self.started = [], set[int]()
         for _ in range(self.params.n):
-            whole = None if self.stream else self.kinds[2](self.id, served.name, self.created, len(turn.prompt), 0)
+            whole = (
+                None
+                if self.stream
+                else self.kinds[2](self.id, served.name, self.created, len(turn.prompt), 0)
+            )
             self.parsers.append(Parser(self.generator(turn), turn, whole))
         spellings = served.chat.spellings
-        self.transcripts = [Transcript(served.tokenizer, turn.prompt, self.params, p, spellings) for p in self.parsers]
+        self.transcripts = [
+            Transcript(served.tokenizer, turn.prompt, self.params, p, spellings)
+            for p in self.parsers
+        ]
 
     def generator(self, turn: Turn) -> Any:
         return self.kinds[1].chunk_generator(turn.request, self.id, self.served.name)
@@ -74,7 +85,11 @@ def read_tools(tools: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], froze
         if tool.get("strict"):
             strict.add(str(tool.get("name")))
         inner = {"function": relaxed(tool["function"])} if "function" in tool else {}
-        inner |= {"tools": list(map(relaxed, tool["tools"]))} if isinstance(tool.get("tools"), list) else {}
+        inner |= (
+            {"tools": list(map(relaxed, tool["tools"]))}
+            if isinstance(tool.get("tools"), list)
+            else {}
+        )
         return {key: value for key, value in (tool | inner).items() if key != "strict"}
 
     return list(map(relaxed, tools)), frozenset(strict)
@@ -89,20 +104,40 @@ class Chat(Conversation):
             raise RequestError("top_logprobs needs logprobs")
         (tools, strict), choice = read_tools(body.tools), body.tool_choice
         named = None if isinstance(choice, str) else choice.function.name
-        forced, budget = choice not in ("auto", "none"), body.thinking.budget_tokens if body.thinking else None
-        demands = Demands(body.answer_schema(), forced, named, not body.parallel_tool_calls, strict, budget)
+        forced, budget = (
+            choice not in ("auto", "none"),
+            body.thinking.budget_tokens if body.thinking else None,
+        )
+        demands = Demands(
+            body.answer_schema(), forced, named, not body.parallel_tool_calls, strict, budget
+        )
         given = body.model_dump(include={"thinking", "reasoning_effort"}, exclude_none=True)
         variables = dict(body.chat_template_kwargs)
         for name in ("thinking", "enable_thinking") if served.chat.thinks else ():
             if name in variables:
                 given["thinking"] = {"type": "enabled" if variables.pop(name) else "disabled"}
-        messages = [m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages]
-        messages = [{"reasoning_content": m.get("reasoning")} | m for m in messages]  # vLLM's name for it
-        given |= {"messages": messages, "tools": tools, "tool_choice": "none" if choice == "none" else "auto"}
-        turn = served.chat.prepare(self.kinds[1], given, demands, body.continue_final_message, variables)
+        messages = [
+            m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages
+        ]
+        messages = [
+            {"reasoning_content": m.get("reasoning")} | m for m in messages
+        ]  # vLLM's name for it
+        given |= {
+            "messages": messages,
+            "tools": tools,
+            "tool_choice": "none" if choice == "none" else "auto",
+        }
+        turn = served.chat.prepare(
+            self.kinds[1], given, demands, body.continue_final_message, variables
+        )
         top = body.top_logprobs if body.logprobs else None
         super().__init__(served, body, turn, max_tokens=body.most_tokens(), logprobs=top)
-        self.head = {"id": self.id, "object": "chat.completion.chunk", "created": self.created, "model": served.name}
+        self.head = {
+            "id": self.id,
+            "object": "chat.completion.chunk",
+            "created": self.created,
+            "model": served.name,
+        }
 
     def take(self, index: int) -> list[dict[str, Any]]:
         """The library knows one choice and no tokens, and puts usage on the finishing chunk."""
@@ -118,10 +153,17 @@ class Chat(Conversation):
     def _extras(self, part: Completion) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
             piece = self.served.tokenizer.piece(token)
-            return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
+            return {
+                "token": piece.decode(errors="replace"),
+                "logprob": logprob,
+                "bytes": list(piece),
+            }
 
         scores = zip(part.token_ids, part.logprobs, strict=False)
-        content = [entry(token, own) | {"top_logprobs": [entry(*t) for t in top]} for token, (own, top) in scores]
+        content = [
+            entry(token, own) | {"top_logprobs": [entry(*t) for t in top]}
+            for token, (own, top) in scores
+        ]
         extras: dict[str, Any] = {"token_ids": part.token_ids} if self.body.return_token_ids else {}
         return extras | {"logprobs": {"content": content}} if self.body.logprobs else extras
 
@@ -143,11 +185,16 @@ class Responses(Conversation):
     def __init__(self, served: Served, body: ResponsesBody) -> None:
         (tools, strict), choice = read_tools(body.tools), body.tool_choice
         with reading(self.kinds[1], body.model_dump(exclude_unset=True)) as original:
-            self.echo, self.namespaces = original.echo(), original.namespace_tool_map(recipe.ConversionOptions())
+            self.echo, self.namespaces = (
+                original.echo(),
+                original.namespace_tool_map(recipe.ConversionOptions()),
+            )
         strict |= {name for name, (_, local) in self.namespaces.items() if local in strict}
         named = None if isinstance(choice, str) else choice.name
         forced = choice not in ("auto", "none")
-        demands = Demands(schema_of(body.text.format), forced, named, not body.parallel_tool_calls, strict)
+        demands = Demands(
+            schema_of(body.text.format), forced, named, not body.parallel_tool_calls, strict
+        )
         given = body.model_dump(include={"input", "instructions", "reasoning"}, exclude_none=True)
         given |= {"tools": tools, "tool_choice": "none" if choice == "none" else "auto"}
         turn = served.chat.prepare(self.kinds[1], given, demands, False, {})
@@ -160,8 +207,12 @@ class Responses(Conversation):
         items = super().take(index)
         for item in items:
             if usage := item.get("response", item).get("usage"):
-                usage["input_tokens_details"]["cache_write_tokens"] = 0  # the openai package requires it
-                usage["output_tokens_details"]["reasoning_tokens"] = self.parsers[0].reasoning_tokens
+                usage["input_tokens_details"]["cache_write_tokens"] = (
+                    0  # the openai package requires it
+                )
+                usage["output_tokens_details"]["reasoning_tokens"] = self.parsers[
+                    0
+                ].reasoning_tokens
         return items
 
 
@@ -172,11 +223,17 @@ class Messages(Conversation):
         (tools, strict), choice = read_tools(body.tools), body.tool_choice
         budget = body.thinking.budget_tokens if body.thinking else None
         budget = budget if budget and budget < body.max_tokens - 1 else None  # else it cannot bind
-        forced, named = choice.type in ("any", "tool"), choice.name if choice.type == "tool" else None
+        forced, named = (
+            choice.type in ("any", "tool"),
+            choice.name if choice.type == "tool" else None,
+        )
         schema = schema_of(body.output_config.format)
         demands = Demands(schema, forced, named, choice.disable_parallel_tool_use, strict, budget)
         include = {"messages": True, "system": True, "thinking": True, "output_config": {"effort"}}
         given = body.model_dump(include=include, exclude_none=True)  # type: ignore[arg-type]
-        given |= {"tools": tools, "tool_choice": {"type": "none" if choice.type == "none" else "auto"}}
+        given |= {
+            "tools": tools,
+            "tool_choice": {"type": "none" if choice.type == "none" else "auto"},
+        }
         turn = served.chat.prepare(self.kinds[1], given, demands, True, {})
         super().__init__(served, body, turn, max_tokens=body.max_tokens)

@@ -43,7 +43,10 @@ class EngineClient:
     async def start(self) -> tuple[Limits, ModelConfig]:
         self.reader, self.writer = await asyncio.open_connection(sock=self.channel)
         self.writer.write(pack(self.engine))
-        self.ended, answer = asyncio.create_task(self.processes.first_end()), asyncio.create_task(self._receive())
+        self.ended, answer = (
+            asyncio.create_task(self.processes.first_end()),
+            asyncio.create_task(self._receive()),
+        )
         await asyncio.wait([self.ended, answer], return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait([answer], timeout=1)  # rank 0 may know the cause
         if not answer.done() or answer.exception():
@@ -85,7 +88,9 @@ class EngineClient:
     def check_room(self) -> None:
         self.check_health()
         if len(self.jobs) >= self.options.max_open_requests:
-            raise HTTPException(429, f"the queue is full: {len(self.jobs)} requests are open", {"Retry-After": "1"})
+            raise HTTPException(
+                429, f"the queue is full: {len(self.jobs)} requests are open", {"Retry-After": "1"}
+            )
 
     @contextmanager
     def submit(self, prompts: list[list[int]], params: SamplingParams) -> Iterator[Job]:
@@ -117,7 +122,9 @@ class EngineClient:
 
     def _route(self, outputs: list[Output]) -> None:
         # An abort can overtake a request whose grammar was still compiling.
-        self._send_abort([output.request_id for output in outputs if output.request_id not in self.jobs])
+        self._send_abort(
+            [output.request_id for output in outputs if output.request_id not in self.jobs]
+        )
         for output in outputs:
             if job := self.jobs.get(output.request_id):
                 job.unread.append(output)

@@ -23,7 +23,12 @@ from minidsv4.text.transcript import Transcript
 MAX_PROMPT_ENTRIES = 1 << 24
 DONE = b"data: [DONE]\n\n"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "api_error"}
+ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "api_error",
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,9 @@ class Served:
 
     def check_name(self, name: str) -> None:
         if name != self.name:
-            raise HTTPException(404, f"the model {name[:200]!r} is not served here; {self.name!r} is")
+            raise HTTPException(
+                404, f"the model {name[:200]!r} is not served here; {self.name!r} is"
+            )
 
 
 def dump(content: Any) -> bytes:
@@ -50,9 +57,14 @@ def event(content: Any, name: str | None = None) -> bytes:
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status, and one body that OpenAI's and Anthropic's clients both understand."""
-    status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
+    status, message = (
+        (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
+    )
     kind = ERROR_TYPES.get(status, "invalid_request_error")
-    return status, {"type": "error", "error": {"message": message, "type": kind, "param": None, "code": kind}}
+    return status, {
+        "type": "error",
+        "error": {"message": message, "type": kind, "param": None, "code": kind},
+    }
 
 
 class Exchange(ABC):
@@ -60,10 +72,14 @@ class Exchange(ABC):
 
     transcripts: list[Transcript]
 
-    def __init__(self, served: Served, prompts: list[list[int]], params: SamplingParams, stream: bool) -> None:
+    def __init__(
+        self, served: Served, prompts: list[list[int]], params: SamplingParams, stream: bool
+    ) -> None:
         scores = 1 + (params.logprobs or 0) * bool(params.prompt_logprobs_from)
         if (size := sum(map(len, prompts)) * params.n * scores) > MAX_PROMPT_ENTRIES:
-            raise RequestError(f"prompt tokens times n times echoed logprobs is {size}, above {MAX_PROMPT_ENTRIES}")
+            raise RequestError(
+                f"prompt tokens times n times echoed logprobs is {size}, above {MAX_PROMPT_ENTRIES}"
+            )
         for prompt in prompts:
             served.limits.check(prompt, params)
         self.served, self.prompts, self.params, self.stream = served, prompts, params, stream
@@ -84,27 +100,41 @@ class Exchange(ABC):
 
     def usage(self) -> dict[str, Any]:
         """A prompt counts once, however many answers it has."""
-        prompt, generated = sum(map(len, self.prompts)), sum(transcript.length for transcript in self.transcripts)
+        prompt, generated = (
+            sum(map(len, self.prompts)),
+            sum(transcript.length for transcript in self.transcripts),
+        )
         cached = sum(transcript.cached_tokens for transcript in self.transcripts[:: self.params.n])
-        counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        counts = {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+        }
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
     def usage_and_done(self, head: dict[str, Any], include_usage: bool | None) -> bytes:
         """How the streams of Completions and Chat Completions end."""
-        return event(head | {"choices": [], "usage": self.usage()}) + DONE if include_usage else DONE
+        return (
+            event(head | {"choices": [], "usage": self.usage()}) + DONE if include_usage else DONE
+        )
 
 
 class Reply(Response):
     """The headers wait for the first token, so that any refusal has its own status."""
 
-    def __init__(self, exchange: Exchange, client: EngineClient, metrics: Metrics, arrival: float) -> None:
+    def __init__(
+        self, exchange: Exchange, client: EngineClient, metrics: Metrics, arrival: float
+    ) -> None:
         super().__init__()
         self.exchange, self.client, self.metrics, self.arrival = exchange, client, metrics, arrival
         self.started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so all that can still be received is the disconnect.
-        answer, gone = asyncio.create_task(self._answer(scope, receive, send)), asyncio.ensure_future(receive())
+        answer, gone = (
+            asyncio.create_task(self._answer(scope, receive, send)),
+            asyncio.ensure_future(receive()),
+        )
         try:
             await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
@@ -163,5 +193,7 @@ class Reply(Response):
         async with asyncio.timeout(self.client.options.send_timeout):
             if not self.started:
                 self.started = True
-                await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+                )
             await send({"type": "http.response.body", "body": data, "more_body": more})

@@ -25,7 +25,9 @@ from minidsv4.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 2  # for the errors to reach the clients
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep idle connections, so that they close first
+KEEP_ALIVE_SECONDS = (
+    75  # longer than clients and proxies keep idle connections, so that they close first
+)
 
 
 class HttpServer(uvicorn.Server):
@@ -41,10 +43,18 @@ def run(engine: EngineOptions, options: ServerOptions) -> int:
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         listener = socket.create_server((options.host, options.port), family=family)
     except OSError as error:
-        raise StartupError(f"cannot listen on {options.host} port {options.port}: {error.strerror}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it: send each token at once
-    if sys.platform == "linux":  # else what was written for a client that never reads stays in memory
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(options.send_timeout * 1000))
+        raise StartupError(
+            f"cannot listen on {options.host} port {options.port}: {error.strerror}"
+        ) from None
+    listener.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
+    )  # connections inherit it: send each token at once
+    if (
+        sys.platform == "linux"
+    ):  # else what was written for a client that never reads stays in memory
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(options.send_timeout * 1000)
+        )
     with listener, contextlib.closing(EngineClient(options, engine)) as client:
         return asyncio.run(_serve(engine, client, listener))
 
@@ -84,9 +94,14 @@ async def _serve(engine: EngineOptions, client: EngineClient, listener: socket.s
 
     server.should_exit = True  # closes the port, then waits for the open requests
     if signalled.done():
-        log.info("Stopping: open requests have %g seconds, or until the next signal", options.shutdown_timeout)
+        log.info(
+            "Stopping: open requests have %g seconds, or until the next signal",
+            options.shutdown_timeout,
+        )
         ends = [http, listening, asyncio.create_task(signals.get())]
-        await asyncio.wait(ends, timeout=options.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(
+            ends, timeout=options.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED
+        )
     if failed := listening.done() or not signalled.done():
         log.error("Stopping: %s", client.failure)
     client.fail("the server is shutting down")

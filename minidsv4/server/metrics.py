@@ -25,17 +25,28 @@ class Metrics(Collector):
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.finished = 0
         self.first_token, self.duration = (
             Histogram(f"minidsv4_{name}_seconds", text, buckets=BUCKETS, registry=self.registry)
-            for name, text in [("time_to_first_token", "From arrival"), ("request_duration", "Of finished answers")]
+            for name, text in [
+                ("time_to_first_token", "From arrival"),
+                ("request_duration", "Of finished answers"),
+            ]
         )
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        ProcessCollector("minidsv4_engine", lambda: client.processes.all[0].pid, registry=self.registry)
+        ProcessCollector(
+            "minidsv4_engine", lambda: client.processes.all[0].pid, registry=self.registry
+        )
 
     def collect(self) -> Iterator[Metric]:
         stats = self.client.stats
-        yield GaugeMetricFamily("minidsv4_requests_running", "Requests that hold pages", stats.running)
-        yield GaugeMetricFamily("minidsv4_requests_waiting", "Requests in the engine's queue", stats.waiting)
-        yield GaugeMetricFamily("minidsv4_kv_pages_in_use", "Pages held by requests", stats.pages_in_use)
+        yield GaugeMetricFamily(
+            "minidsv4_requests_running", "Requests that hold pages", stats.running
+        )
+        yield GaugeMetricFamily(
+            "minidsv4_requests_waiting", "Requests in the engine's queue", stats.waiting
+        )
+        yield GaugeMetricFamily(
+            "minidsv4_kv_pages_in_use", "Pages held by requests", stats.pages_in_use
+        )
         for name, text, value in [
             ("requests_finished", "Answers that reached their end", self.finished),
             ("prompt_tokens", "Prompt tokens, cached or not", self.prompt_tokens),
@@ -43,7 +54,11 @@ class Metrics(Collector):
             ("generation_tokens", "Tokens generated", self.generated_tokens),
             ("steps", "Engine steps", stats.steps),
             ("preemptions", "Requests sent back to the queue for want of pages", stats.preemptions),
-            ("replay_skipped_rows", "Rows that skipped the layers after the cut", stats.rows_skipped_by_replay),
+            (
+                "replay_skipped_rows",
+                "Rows that skipped the layers after the cut",
+                stats.rows_skipped_by_replay,
+            ),
             ("spec_drafts", "Drafts, one for each request and step", stats.drafts),
             ("spec_accepted_tokens", "Proposals accepted", stats.accepted_tokens),
         ]:
@@ -52,11 +67,21 @@ class Metrics(Collector):
     async def log_load(self) -> None:
         while True:
             start, old = time.monotonic(), self.client.stats
-            prompt, cached, generated = self.prompt_tokens, self.cached_tokens, self.generated_tokens
+            prompt, cached, generated = (
+                self.prompt_tokens,
+                self.cached_tokens,
+                self.generated_tokens,
+            )
             await asyncio.sleep(LOG_SECONDS)
-            seconds, new, prompt = time.monotonic() - start, self.client.stats, self.prompt_tokens - prompt
+            seconds, new, prompt = (
+                time.monotonic() - start,
+                self.client.stats,
+                self.prompt_tokens - prompt,
+            )
             if new.steps > old.steps:
-                accepted = (new.accepted_tokens - old.accepted_tokens) / max(new.drafts - old.drafts, 1)
+                accepted = (new.accepted_tokens - old.accepted_tokens) / max(
+                    new.drafts - old.drafts, 1
+                )
                 log.info(
                     f"{new.running} running, {new.waiting} waiting, {new.preemptions - old.preemptions} preempted, "
                     f"{new.pages_in_use} pages in use; prompt {prompt / seconds:.0f} tokens/s "

@@ -8,13 +8,25 @@ from pydantic import BaseModel, ConfigDict, Field
 class ServerOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    host: str = Field("127.0.0.1", description="the address to listen on; also read from MINIDSV4_HOST")
+    host: str = Field(
+        "127.0.0.1", description="the address to listen on; also read from MINIDSV4_HOST"
+    )
     port: int = Field(8000, ge=0, le=65535, description="0 picks a free one")
-    api_key: str | None = Field(None, min_length=1, description="require this key; also read from MINIDSV4_API_KEY")
-    served_model_name: str | None = Field(None, description="the name that clients use, in place of MODEL")
-    max_open_requests: int = Field(2048, ge=1, description="answer 429 while this many answers run or wait")
-    shutdown_timeout: float = Field(30, ge=0, description="seconds that open requests get after SIGTERM")
-    step_timeout: float = Field(300, ge=2, description="seconds of silence after which the engine counts as hung")
+    api_key: str | None = Field(
+        None, min_length=1, description="require this key; also read from MINIDSV4_API_KEY"
+    )
+    served_model_name: str | None = Field(
+        None, description="the name that clients use, in place of MODEL"
+    )
+    max_open_requests: int = Field(
+        2048, ge=1, description="answer 429 while this many answers run or wait"
+    )
+    shutdown_timeout: float = Field(
+        30, ge=0, description="seconds that open requests get after SIGTERM"
+    )
+    step_timeout: float = Field(
+        300, ge=2, description="seconds of silence after which the engine counts as hung"
+    )
     send_timeout: float = Field(
         60, gt=0, le=1e6, description="seconds after which a client that does not read is dropped"
     )

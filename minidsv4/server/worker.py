@@ -40,10 +40,12 @@ def start(options: Callable[[], EngineOptions]) -> "Engine":
     if sys.platform == "linux":  # die with the parent even when hung
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     from minidsv4.engine.cluster import watch
-    from minidsv4.engine.engine import Engine  # takes seconds, so it comes after the signals are set
+    from minidsv4.engine.engine import (
+        Engine,  # takes seconds, so it comes after the signals are set
+    )
 
     engine = Engine(options())
-    watch(engine.ranks, lambda rank: None if stopping.is_set() else _give_up(f"rank {rank} is gone"))
+    watch(engine.tp, lambda rank: None if stopping.is_set() else _give_up(f"rank {rank} is gone"))
     gc.freeze()  # else each full collection walks all of torch, between two steps
     return engine
 
@@ -56,11 +58,11 @@ def _give_up(cause: str) -> NoReturn:
 def obey(engine: "Engine", commands: list[Any], resend: Callable[[Add], object]) -> list[Output]:
     """Rank 0's commands, whatever the other ranks pass. Gives the refusals."""
     refusals = []
-    for command in engine.ranks.announced(commands):
+    for command in engine.tp.announced(commands):
         match command:
             case Stop():
                 stopping.set()
-                engine.ranks.least(0)  # by now each knows that the others leave on purpose
+                engine.tp.barrier()  # by now each knows that the others leave on purpose
                 os._exit(0)
             case Abort(ids):
                 for request_id in ids:
@@ -68,11 +70,17 @@ def obey(engine: "Engine", commands: list[Any], resend: Callable[[Add], object])
             case Add(first, prompts, params, compiled) if compiled or params.grammar is None:
                 try:
                     for index in range(len(prompts) * params.n):
-                        engine.add(first + index, prompts[index // params.n], params, index % params.n)
+                        engine.add(
+                            first + index, prompts[index // params.n], params, index % params.n
+                        )
                 except RequestError as error:
                     refusals.append(Output(first, 0, error=str(error)))
             case Add():
-                _when_done(engine.grammars.compile(command.params.grammar), resend, command._replace(compiled=True))
+                _when_done(
+                    engine.grammars.compile(command.params.grammar),
+                    resend,
+                    command._replace(compiled=True),
+                )
     return refusals
 
 
@@ -114,9 +122,16 @@ class Leader:
             outputs = obey(engine, commands, self.inbox.put)
             outputs += engine.step()
             scheduler = engine.scheduler
-            load = len(scheduler.running), len(scheduler.waiting), engine.cache.pages_in_use, scheduler.preemptions
+            load = (
+                len(scheduler.running),
+                len(scheduler.waiting),
+                engine.cache.pages_in_use,
+                scheduler.preemptions,
+            )
             stats = Stats(*load, **vars(engine.counters))
-            self.outbox.put(pack(Report([tuple(vars(output).values()) for output in outputs], stats)))
+            self.outbox.put(
+                pack(Report([tuple(vars(output).values()) for output in outputs], stats))
+            )
 
     def _read(self) -> None:
         try:

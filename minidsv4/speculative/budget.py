@@ -37,18 +37,28 @@ class RowBudget:
         if not self.recent:
             return most
         worth = np.sort(np.ravel(self.recent))[::-1] * min(1.0, self.delivered / self.promised)
-        budgets = np.array([0, *(rows - requests for rows in self.step_seconds if 0 < rows - requests < most), most])
-        accepted = np.interp(budgets / most * len(worth), range(len(worth) + 1), np.append(0, worth.cumsum()))
-        seconds = _seconds(self.step_seconds, requests + budgets) + _seconds(self.draft_seconds, requests) * (
-            budgets > 0
+        budgets = np.array(
+            [
+                0,
+                *(rows - requests for rows in self.step_seconds if 0 < rows - requests < most),
+                most,
+            ]
         )
+        accepted = np.interp(
+            budgets / most * len(worth), range(len(worth) + 1), np.append(0, worth.cumsum())
+        )
+        seconds = _seconds(self.step_seconds, requests + budgets) + _seconds(
+            self.draft_seconds, requests
+        ) * (budgets > 0)
         budget = int(budgets[np.argmax((1 + accepted / len(self.recent)) / seconds)])
         self.idle = 0 if budget else (self.idle + 1) % PROBE_EVERY
         return budget if budget or self.idle else requests
 
     def observe(self, worth: list[list[float]], budget: int, accepted: int) -> None:
         self.recent.extend(worth)
-        self.promised = 0.95 * self.promised + float(np.sort(np.ravel(worth))[-budget:].sum()) + 0.05
+        self.promised = (
+            0.95 * self.promised + float(np.sort(np.ravel(worth))[-budget:].sum()) + 0.05
+        )
         self.delivered = 0.95 * self.delivered + accepted + 0.05
 
 

@@ -25,7 +25,11 @@ class DSpark:
     def __init__(self, model: DeepseekV41) -> None:
         w, c = model.weights, model.config
         d, rank = c.hidden_size, c.dspark_markov_rank
-        self.model, self.block, self.noise_token = model, c.dspark_block_size, c.dspark_noise_token_id
+        self.model, self.block, self.noise_token = (
+            model,
+            c.dspark_block_size,
+            c.dspark_noise_token_id,
+        )
         drafting = range(c.num_nextn_predict_layers)
         self.layers = [model.layer(w / f"mtp.{i}", c.num_hidden_layers + i) for i in drafting]
         first, last = w / "mtp.0", w / f"mtp.{len(self.layers) - 1}"
@@ -42,9 +46,14 @@ class DSpark:
         for layer in self.layers:
             layer.attn.write_kv(z, batch, pool)
 
-    def __call__(self, batch: Batch, pool: DeepseekKVPool, temperature: Tensor, key: Tensor) -> Draft:
+    def __call__(
+        self, batch: Batch, pool: DeepseekKVPool, temperature: Tensor, key: Tensor
+    ) -> Draft:
         """`batch` has a block of rows for each request. Their window entries lie where context will replace them."""
-        tokens, positions = batch.tokens.view(-1, self.block), batch.position.view(-1, self.block) + 1
+        tokens, positions = (
+            batch.tokens.view(-1, self.block),
+            batch.position.view(-1, self.block) + 1,
+        )
         block = F.pad(tokens[:, :1], (0, self.block - 1), value=self.noise_token).flatten()
         X, h, _ = self.model.start(block, self.entrances[0])
         for layer, following in zip(self.layers, self.entrances[1:], strict=True):
@@ -57,5 +66,7 @@ class DSpark:
             chain.append(choose(logits[k], temperature, key, positions[:, k]))
         features = torch.cat([h, torch.stack(embedded, 1).flatten(0, 1)], 1)
         return Draft(
-            torch.stack(chain[1:], 1), linear_float32(features, self.confidence_head).view(tokens.shape), logits
+            torch.stack(chain[1:], 1),
+            linear_float32(features, self.confidence_head).view(tokens.shape),
+            logits,
         )

@@ -16,7 +16,14 @@ import deepseek_recipe as recipe
 from minidsv4.engine.request import FinishReason
 from minidsv4.errors import RequestError
 from minidsv4.text import harmony
-from minidsv4.text.grammars import DSML, THINKING_END, Demands, Tags, answer_grammar, harmony_grammar
+from minidsv4.text.grammars import (
+    DSML,
+    THINKING_END,
+    Demands,
+    Tags,
+    answer_grammar,
+    harmony_grammar,
+)
 from minidsv4.text.template import BREAK, ChatTemplate
 from minidsv4.text.tokenizer import Tokenizer
 
@@ -52,7 +59,10 @@ def reading(kind: Any, body: dict[str, Any]) -> Iterator[Any]:
 
 
 def starts_thinking(options: recipe.ParsingOptions) -> bool:
-    return options.thinking_initial_stage is not None and options.thinking_initial_stage.starts_in_reasoning()
+    return (
+        options.thinking_initial_stage is not None
+        and options.thinking_initial_stage.starts_in_reasoning()
+    )
 
 
 class ChatFormat:
@@ -63,53 +73,88 @@ class ChatFormat:
         self.harmony = set(harmony.TOKENS) <= set(tokenizer.special.values())
         markup = harmony.TOKENS if self.harmony else []
         encoding, self.tags = V4 if model_type == "deepseek_v4" else V41
-        if model_type.startswith("deepseek") and self.thinking_end is not None and self.dsml is not None:
-            self.encoding = encoding().with_tokenizer(recipe.Tokenizer.from_str(tokenizer.backend.to_str()))
+        if (
+            model_type.startswith("deepseek")
+            and self.thinking_end is not None
+            and self.dsml is not None
+        ):
+            self.encoding = encoding().with_tokenizer(
+                recipe.Tokenizer.from_str(tokenizer.backend.to_str())
+            )
             markup = [THINKING_END, DSML]
         else:
             self.template = ChatTemplate(tokenizer)
         self.thinks = bool(markup)  # and calls tools
-        self.spellings: dict[Any, bytes] = {tokenizer.backend.token_to_id(n): (BREAK + n).encode() for n in markup}
-        self.stops = [token for token, name in tokenizer.special.items() if self.harmony and name in harmony.STOPS]
+        self.spellings: dict[Any, bytes] = {
+            tokenizer.backend.token_to_id(n): (BREAK + n).encode() for n in markup
+        }
+        self.stops = [
+            token
+            for token, name in tokenizer.special.items()
+            if self.harmony and name in harmony.STOPS
+        ]
 
     def prepare(
-        self, kind: Any, body: dict[str, Any], demands: Demands, goes_on: bool, variables: dict[str, Any]
+        self,
+        kind: Any,
+        body: dict[str, Any],
+        demands: Demands,
+        goes_on: bool,
+        variables: dict[str, Any],
     ) -> Turn:
         """If `goes_on`, a last message by the assistant is continued."""
-        options = recipe.ConversionOptions(default_thinking_mode=self.thinks and not demands.must_call)
+        options = recipe.ConversionOptions(
+            default_thinking_mode=self.thinks and not demands.must_call
+        )
         with reading(kind, body) as unconverted:
             request = unconverted.convert(options)
         given, parsing = request.conversation, request.parsing_options
         messages, tools = given.messages, given.tools
         if demands.must_call and not any(demands.only_tool in (None, tool.name) for tool in tools):
-            raise RequestError(f"tool_choice asks for {demands.only_tool or 'a tool'}, which is not among the tools")
+            raise RequestError(
+                f"tool_choice asks for {demands.only_tool or 'a tool'}, which is not among the tools"
+            )
         if goes_on and messages[-1].role == "assistant":
-            messages[-1] = recipe.AssistantMessage(messages[-1].content, messages[-1].reasoning_content, prefix=True)
+            messages[-1] = recipe.AssistantMessage(
+                messages[-1].content, messages[-1].reasoning_content, prefix=True
+            )
             parsing.thinking_initial_stage = GOES_ON
         if messages[-1].prefix and (demands.must_call or demands.schema is not None):
-            raise RequestError("a message that is continued cannot have a response format or a forced tool call")
+            raise RequestError(
+                "a message that is continued cannot have a response format or a forced tool call"
+            )
 
         parsing.special_tokens, thinking = MARKUP, starts_thinking(parsing)
         if self.template and self.harmony:
             variables = {"reasoning_effort": harmony.effort_of(body)} | variables
-            text, in_final = harmony.render(self.template, given, messages[-1], thinking, demands.schema, variables)
+            text, in_final = harmony.render(
+                self.template, given, messages[-1], thinking, demands.schema, variables
+            )
             grammar = harmony_grammar(demands, tools, thinking, in_final, self.template.ids)
             channels = harmony.Channels(thinking, bool(tools), in_final)
             return Turn(request, self.template.encode(text, self.most), grammar, parsing, channels)
         if self.template:
             if tools or given.thinking_mode or any(message.tool_calls for message in messages):
-                raise RequestError("tools and thinking are supported for DeepSeek and gpt-oss models only")
+                raise RequestError(
+                    "tools and thinking are supported for DeepSeek and gpt-oss models only"
+                )
             plain: list[dict[str, str]] = [{"role": m.role, "content": m.content} for m in messages]
-            prompt = self.template.encode(self.template.render(plain, messages[-1].prefix, variables), self.most)
+            prompt = self.template.encode(
+                self.template.render(plain, messages[-1].prefix, variables), self.most
+            )
             parsing.thinking_initial_stage = GOES_ON  # which keeps leading newlines
         elif variables:
             raise RequestError(f"chat_template_kwargs: {next(iter(variables))} is not supported")
         else:
             prompt = self._encode(given, messages, demands.schema)
-        grammar = answer_grammar(demands, tools, self.thinking_end if thinking else None, self.dsml, self.tags)
+        grammar = answer_grammar(
+            demands, tools, self.thinking_end if thinking else None, self.dsml, self.tags
+        )
         return Turn(request, prompt, grammar, parsing)
 
-    def _encode(self, given: recipe.Conversation, messages: list[recipe.Message], schema: Any) -> list[int]:
+    def _encode(
+        self, given: recipe.Conversation, messages: list[recipe.Message], schema: Any
+    ) -> list[int]:
         any_object = schema == {"type": "object"}
         try:
             conversation = recipe.Conversation(
@@ -120,7 +165,9 @@ class ChatFormat:
                 response_format="json_object" if any_object else "text",
                 response_schema=None if any_object else schema,
             )
-            self.tokenizer.check_length(self.encoding.render_conversation(conversation).prompt, self.most)
+            self.tokenizer.check_length(
+                self.encoding.render_conversation(conversation).prompt, self.most
+            )
             return self.encoding.encode(conversation)
         except (RuntimeError, ValueError, OverflowError) as error:
             raise RequestError(f"cannot encode the prompt: {error}") from None
@@ -131,14 +178,22 @@ class Parser:
 
     def __init__(self, generator: Any, turn: Turn, whole: Any = None) -> None:
         options, self.channels = turn.parsing, copy(turn.channels)
-        self.processor, self.has_tools = recipe.StreamProcessor(generator, options), options.parse_tool_calls
+        self.processor, self.has_tools = (
+            recipe.StreamProcessor(generator, options),
+            options.parse_tool_calls,
+        )
         self.whole = whole
         self.events: list[Any] = []
         self.held, self.calling = "", False
-        self.thinking, self.reasoning_tokens = starts_thinking(options), 0  # the library undercounts these
+        self.thinking, self.reasoning_tokens = (
+            starts_thinking(options),
+            0,
+        )  # the library undercounts these
 
     def start(self, prompt_tokens: int, cached_tokens: int) -> None:
-        usage = recipe.PromptUsage(prompt_tokens=prompt_tokens, prompt_cache_hit_tokens=cached_tokens)
+        usage = recipe.PromptUsage(
+            prompt_tokens=prompt_tokens, prompt_cache_hit_tokens=cached_tokens
+        )
         self._push(recipe.InferenceChunk.ready(prompt_usage=usage))
 
     def read(self, text: str, tokens: int) -> bool:
@@ -161,7 +216,9 @@ class Parser:
         if not self.calling:
             self._push(recipe.InferenceChunk.text(self.held))
         reasons = recipe.InferenceFinishReason
-        self._push(recipe.InferenceChunk.finish(reasons.Stop if reason == "stop" else reasons.Length))
+        self._push(
+            recipe.InferenceChunk.finish(reasons.Stop if reason == "stop" else reasons.Length)
+        )
 
     def take(self) -> list[dict[str, Any]]:
         """The events since the last call, or the whole answer alone."""

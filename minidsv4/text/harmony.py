@@ -21,23 +21,37 @@ REASONING, CONTENT, CALL = range(3)  # the order of an answer's parts in every p
 
 def effort_of(body: dict[str, Any]) -> str:
     """As any of the protocols asks for it. The library would make both medium and no choice high."""
-    asked = body.get("reasoning_effort") or (body.get("reasoning") or body.get("output_config") or {}).get("effort")
+    asked = body.get("reasoning_effort") or (
+        body.get("reasoning") or body.get("output_config") or {}
+    ).get("effort")
     return EFFORTS.get(asked, "high")
 
 
 def render(
-    template: ChatTemplate, given: Conversation, last: Message, thinking: bool, schema: Any, variables: dict[str, Any]
+    template: ChatTemplate,
+    given: Conversation,
+    last: Message,
+    thinking: bool,
+    schema: Any,
+    variables: dict[str, Any],
 ) -> tuple[str, bool]:
     """The prompt, and whether it ends in the final channel. If `last` is a prefix, it is continued."""
     if last.prefix and thinking:
         raise RequestError("this model's reasoning cannot be continued, only its content")
     if unknown := sorted(variables.keys() - {"reasoning_effort", "model_identity"}):
         raise RequestError(f"chat_template_kwargs: {unknown[0]} is not supported")
-    tools = [{"name": t.name, "description": t.description or "", "parameters": t.parameters} for t in given.tools]
-    variables = variables | {"tools": [{"type": "function", "function": tool} for tool in tools] or None}
+    tools = [
+        {"name": t.name, "description": t.description or "", "parameters": t.parameters}
+        for t in given.tools
+    ]
+    variables = variables | {
+        "tools": [{"type": "function", "function": tool} for tool in tools] or None
+    }
     history = _history(given.messages[:-1] if last.prefix else given.messages, schema)
     text = template.render(history, False, template.escape(variables))
-    reasoning, content = template.escape([last.reasoning_content or "", last.content]) if last.prefix else ("", "")
+    reasoning, content = (
+        template.escape([last.reasoning_content or "", last.content]) if last.prefix else ("", "")
+    )
     if not thinking:  # the model has no switch, so its reasoning is written for it
         text += f"<|channel|>analysis<|message|>{reasoning}<|end|><|start|>assistant"
     in_final = last.prefix or not (thinking or tools)
@@ -54,9 +68,13 @@ def _history(messages: list[Message], schema: Any) -> list[dict[str, Any]]:
         elif message.tool_call_id is not None:
             call = calls[message.tool_call_id]
             function = {"name": call.name, "arguments": call.arguments}
-            with suppress(ValueError):  # a model can write broken JSON, and must get to read the tool's complaint
+            with suppress(
+                ValueError
+            ):  # a model can write broken JSON, and must get to read the tool's complaint
                 function["arguments"] = from_json(call.arguments)
-            history.append({"role": "assistant", "thinking": thinking, "tool_calls": [{"function": function}]})
+            history.append(
+                {"role": "assistant", "thinking": thinking, "tool_calls": [{"function": function}]}
+            )
             history.append({"role": "tool", "content": message.content})
             thinking = ""
         elif message.role in ("user", "assistant"):
@@ -64,7 +82,9 @@ def _history(messages: list[Message], schema: Any) -> list[dict[str, Any]]:
         else:
             instructions.append(message.content)
     if schema is not None:
-        instructions.append(f"# Response Formats\n\n## answer\n\n{json.dumps(schema, ensure_ascii=False)}")
+        instructions.append(
+            f"# Response Formats\n\n## answer\n\n{json.dumps(schema, ensure_ascii=False)}"
+        )
     return [{"role": "system", "content": "\n\n".join(instructions)}, *history]
 
 
@@ -85,7 +105,9 @@ class Channels:
         if self.arguments is None:
             return ""
         wrapped = f'<{BREAK}{DSML} parameter name="arguments" string="true">{self.arguments}</{BREAK}{DSML} parameter>'
-        return ("" if re.fullmatch(r"\s*(\{\s*\}\s*)?", self.arguments) else wrapped) + f"\n</{BREAK}{DSML} invoke>"
+        return (
+            "" if re.fullmatch(r"\s*(\{\s*\}\s*)?", self.arguments) else wrapped
+        ) + f"\n</{BREAK}{DSML} invoke>"
 
     def _take(self, text: str) -> str:
         if self.part is None and text == BREAK + "<|message|>":
@@ -110,6 +132,10 @@ class Channels:
         self.shown, self.reached = before <= self.part and before != CALL, max(before, self.part)
         if not self.shown:
             return ""
-        text = self.gap if self.part == before else BREAK + THINKING_END if before == REASONING else ""
+        text = (
+            self.gap if self.part == before else BREAK + THINKING_END if before == REASONING else ""
+        )
         self.gap, self.arguments = "\n\n", "" if name else None
-        return text + (f'\n\n<{BREAK}{DSML} calls>\n<{BREAK}{DSML} invoke name="{name}">\n' if name else "")
+        return text + (
+            f'\n\n<{BREAK}{DSML} calls>\n<{BREAK}{DSML} invoke name="{name}">\n' if name else ""
+        )

@@ -14,8 +14,14 @@ BREAK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, file = tokenizer, tokenizer.folder / "chat_template.jinja"
-        source = file.read_text("utf-8-sig") if file.exists() else tokenizer.config.get("chat_template")
-        named = {entry["name"]: entry["template"] for entry in source} if isinstance(source, list) else {}
+        source = (
+            file.read_text("utf-8-sig") if file.exists() else tokenizer.config.get("chat_template")
+        )
+        named = (
+            {entry["name"]: entry["template"] for entry in source}
+            if isinstance(source, list)
+            else {}
+        )
         self.source = named.get("default") if named else source
         self.ids = {spelling: token for token, spelling in tokenizer.special.items()}
         self.special = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)"
@@ -28,14 +34,23 @@ class ChatTemplate:
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.escape, value))
-        return re.sub(f"(?s)(?={self.special}).", rf"\g<0>{BREAK}", value) if isinstance(value, str) else value
+        return (
+            re.sub(f"(?s)(?={self.special}).", rf"\g<0>{BREAK}", value)
+            if isinstance(value, str)
+            else value
+        )
 
-    def render(self, messages: list[dict[str, Any]], goes_on: bool, variables: dict[str, Any]) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], goes_on: bool, variables: dict[str, Any]
+    ) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if not self.source:
             raise RequestError("this model has no chat template; use /v1/completions")
-        names = {name: self.tokenizer.named(name) or "" for name in ("bos_token", "eos_token", "pad_token")}
+        names = {
+            name: self.tokenizer.named(name) or ""
+            for name in ("bos_token", "eos_token", "pad_token")
+        }
         try:
             (text,), _ = render_jinja_template(
                 conversations=[self.escape(messages)],
@@ -53,7 +68,9 @@ class ChatTemplate:
         if BREAK not in text:
             return self.tokenizer.encode(text, add_special_tokens=False)
         parts = re.split(f"({self.special})", text)
-        texts = self.plain.encode_batch_fast([part.replace(BREAK, "") for part in parts[::2]], add_special_tokens=False)
+        texts = self.plain.encode_batch_fast(
+            [part.replace(BREAK, "") for part in parts[::2]], add_special_tokens=False
+        )
         tokens = texts[0].ids
         for spelling, after in zip(parts[1::2], texts[1:], strict=True):
             tokens += [self.ids[spelling], *after.ids]

@@ -22,7 +22,11 @@ _TO_LATIN1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 def listed(prompts: Any) -> list[Prompt]:
-    return [prompts] if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral)) else [*prompts]
+    return (
+        [prompts]
+        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral))
+        else [*prompts]
+    )
 
 
 class Tokenizer:
@@ -44,7 +48,9 @@ class Tokenizer:
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             self.config |= read_json(self.folder / name) if (self.folder / name).exists() else {}
         self.added = self.backend.get_added_tokens_decoder()
-        self.special: dict[int, str] = {token: added.content for token, added in self.added.items() if added.special}
+        self.special: dict[int, str] = {
+            token: added.content for token, added in self.added.items() if added.special
+        }
         self.byte_level = "ByteLevel" in repr(self.backend.decoder)
         self.longest = max(map(len, self.backend.get_vocab()), default=0)
         self.piece = cache(self._piece)
@@ -56,24 +62,34 @@ class Tokenizer:
 
     def require(self, use: str) -> None:
         if not self.present:
-            raise RequestError(f"{use} needs a tokenizer, but the model has no tokenizer.json; see --tokenizer")
+            raise RequestError(
+                f"{use} needs a tokenizer, but the model has no tokenizer.json; see --tokenizer"
+            )
 
     def check_length(self, text: str, most_tokens: int = MAX_CHARACTERS) -> None:
         """Refuses what cannot fit before seconds go into tokenising it."""
         self.require("text")
         if len(text) > MAX_CHARACTERS:
-            raise RequestError(f"a text of {len(text)} characters exceeds the limit of {MAX_CHARACTERS}")
+            raise RequestError(
+                f"a text of {len(text)} characters exceeds the limit of {MAX_CHARACTERS}"
+            )
         if len(text) > most_tokens * self.longest:
-            raise RequestError(f"{len(text)} characters exceed the maximum context length of {most_tokens} tokens")
+            raise RequestError(
+                f"{len(text)} characters exceed the maximum context length of {most_tokens} tokens"
+            )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self.check_length(text)
         try:  # only the batch call lets other threads run
-            return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+                0
+            ].ids
         except (TypeError, UnicodeError):
             raise RequestError("the text is not valid Unicode") from None
 
-    def tokens_of(self, prompt: Prompt, most_tokens: int, add_special_tokens: bool = True) -> list[int]:
+    def tokens_of(
+        self, prompt: Prompt, most_tokens: int, add_special_tokens: bool = True
+    ) -> list[int]:
         if isinstance(prompt, str):
             self.check_length(prompt, most_tokens)
             return self.encode(prompt, add_special_tokens)
@@ -94,4 +110,8 @@ class Tokenizer:
         name = self.backend.id_to_token(token) or ""
         if self.byte_level:
             return name.translate(_TO_LATIN1).encode("latin-1", errors="replace")
-        return bytes.fromhex(name[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else name.replace("▁", " ").encode()
+        return (
+            bytes.fromhex(name[3:5])
+            if re.fullmatch("<0x[0-9A-F]{2}>", name)
+            else name.replace("▁", " ").encode()
+        )

@@ -47,7 +47,10 @@ class StopStrings:
             self.held = ""
             return True
         starts = (at for at in range(len(text)) if text[at] in self.initials)
-        cut = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self.stops)), len(text))
+        cut = next(
+            (at for at in starts if any(stop.startswith(text[at:]) for stop in self.stops)),
+            len(text),
+        )
         self.passed.append(text[:cut])
         self.held = text[cut:]
         return False
@@ -95,7 +98,11 @@ class Transcript:
             if stopped:
                 break
         self.finish_reason = "stop" if stopped else output.finish_reason
-        if self.finish_reason and (rest := self.utf8.decode(b"", final=True)) and self.reader.read(rest, 0):
+        if (
+            self.finish_reason
+            and (rest := self.utf8.decode(b"", final=True))
+            and self.reader.read(rest, 0)
+        ):
             self.finish_reason = "stop"
         self.length, self.cached_tokens = self.length + kept, output.cached_tokens
         self.fresh.token_ids += output.tokens[:kept]

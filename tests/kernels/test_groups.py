@@ -12,9 +12,13 @@ def whole_groups(raw, ape, ratio):
     values, gates = (x.unflatten(0, (-1, ratio)) for x in raw.double().unbind(1))
     gates = gates + ape
     if ratio == 4:
-        earlier = [torch.cat([torch.full_like(x[:1], fill), x[:-1]]) for x, fill in [(values, 0), (gates, -torch.inf)]]
+        earlier = [
+            torch.cat([torch.full_like(x[:1], fill), x[:-1]])
+            for x, fill in [(values, 0), (gates, -torch.inf)]
+        ]
         values, gates = (
-            torch.cat([a.chunk(2, 2)[0], b.chunk(2, 2)[1]], 1) for a, b in zip(earlier, (values, gates), strict=True)
+            torch.cat([a.chunk(2, 2)[0], b.chunk(2, 2)[1]], 1)
+            for a, b in zip(earlier, (values, gates), strict=True)
         )
     return (gates.softmax(1) * values).sum(1).float()
 
@@ -43,7 +47,16 @@ def test_average(on, ratio, page, channels, steps):
         slots = translator.write_slots(Space.FULL, request, position)
         groups = translator.groups(request, position, position - start, slots, {ratio}, ring)[ratio]
         with kernels(on):
-            c, new = average(rows, ratio, ape, ratio == 4, position, groups, states, translator.states(request, ring))
+            c, new = average(
+                rows,
+                ratio,
+                ape,
+                ratio == 4,
+                position,
+                groups,
+                states,
+                translator.states(request, ring),
+            )
         states[groups.state_slot] = new
         found.append(c[:kept][groups.slot[:kept] > 0])
         start += kept

@@ -56,7 +56,9 @@ def chosen(scores, count, most):
     return out
 
 
-@pytest.mark.parametrize(("width", "most"), [(256, 6), gpu(1024, 512), gpu(70016, 512), gpu(20000, 2048)])
+@pytest.mark.parametrize(
+    ("width", "most"), [(256, 6), gpu(1024, 512), gpu(70016, 512), gpu(20000, 2048)]
+)
 def test_best_is_valid_and_stable_under_ties(width, most):
     scores = randn(9, width)
     scores[1], scores[2], scores[3] = 0, -torch.inf, (scores[3] * 2).round()
@@ -98,9 +100,14 @@ def test_selection_is_the_same_in_any_slices_of_rows(s, longest, most, forms):
 def test_temporary_memory_stays_flat_as_the_context_grows():
     peaks = []
     for longest in (1 << 15, 1 << 18):
-        arguments, visible = inputs(RELEASE, [1] * 4096, longest), randint(longest - 9, longest, 4096)
+        arguments, visible = (
+            inputs(RELEASE, [1] * 4096, longest),
+            randint(longest - 9, longest, 4096),
+        )
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]  # without the allocator's own rounding
+        before = torch.cuda.memory_stats()[
+            "requested_bytes.all.current"
+        ]  # without the allocator's own rounding
         select(*arguments, visible, longest, 512, None, (2048, 8))
         peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     assert peaks[1] <= peaks[0]

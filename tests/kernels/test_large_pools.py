@@ -37,12 +37,21 @@ def filled(format, width, large):
 
 
 def through_every_kernel(large):
-    backends = [pkgutil.resolve_name(path)() for name, path in BACKENDS.items() if pytest.importorskip(name)]
+    backends = [
+        pkgutil.resolve_name(path)() for name, path in BACKENDS.items() if pytest.importorskip(name)
+    ]
     for format in (WINDOW, COMPRESSED, TAILED):
         cache, _, seen = filled(format, S.head, large)
         yield read(seen, cache, BF16)
-        window = Reads(*filled(WINDOW, S.head, False)[::2]) if format == COMPRESSED else Reads(cache, seen)
-        q, selected = randn(ROWS, S.heads, S.head, dtype=BF16), Reads(cache, seen) if format == COMPRESSED else None
+        window = (
+            Reads(*filled(WINDOW, S.head, False)[::2])
+            if format == COMPRESSED
+            else Reads(cache, seen)
+        )
+        q, selected = (
+            randn(ROWS, S.heads, S.head, dtype=BF16),
+            Reads(cache, seen) if format == COMPRESSED else None,
+        )
         yield from (backend.latent(q, window, selected, randn(S.heads)) for backend in backends)
         del cache, window, selected
     keys, pages, seen = filled(INDEX, S.index_head, large)
@@ -55,11 +64,18 @@ def through_every_kernel(large):
     cache[-ROWS:] = randn(ROWS, 2, 3, 64)
     context = Context(cache, page_at(len(cache)), torch.arange(ROWS).cuda(), ROWS)
     write_heads(
-        randn(1, 15, 64, dtype=BF16), context.last[:1], randn(32), 1.0, cache, context.last[:1] + len(cache) - ROWS
+        randn(1, 15, 64, dtype=BF16),
+        context.last[:1],
+        randn(32),
+        1.0,
+        cache,
+        context.last[:1] + len(cache) - ROWS,
     )
     yield from (backend.grouped(q, context, None) for backend in backends)
 
 
 def test_the_last_page_of_a_large_pool_reads_like_that_of_a_small_one():
-    for actual, expected in zip(list(through_every_kernel(True)), list(through_every_kernel(False)), strict=True):
+    for actual, expected in zip(
+        list(through_every_kernel(True)), list(through_every_kernel(False)), strict=True
+    ):
         assert_agree(actual, expected)

@@ -19,7 +19,9 @@ PROJECTIONS = {
     "w1_w3": (4608, 5120, 1, Gating(2.0)),
     "w2": (5120, 2304, 1, None),
 }
-FP8_INPUTS = 0.03  # rounding to three bits of mantissa costs 0.027; a SwiGLU multiplies two such results
+FP8_INPUTS = (
+    0.03  # rounding to three bits of mantissa costs 0.027; a SwiGLU multiplies two such results
+)
 FP8_SUMS = 0.01  # on inputs that need no rounding: FP8 tensor cores keep about 14 bits of their running sums
 
 
@@ -31,7 +33,11 @@ def fp8_weight(outputs, inputs, dtype):
 def fp4_weight(count, outputs, inputs):
     data = randint(0, 256, count, outputs, inputs // 2, dtype=torch.uint8)
     middle = 127 - round(math.log2(3 * inputs**0.5))
-    return Packed(data, randint(middle - 2, middle + 2, count, outputs, inputs // 32, dtype=torch.uint8), FP4_WEIGHT)
+    return Packed(
+        data,
+        randint(middle - 2, middle + 2, count, outputs, inputs // 32, dtype=torch.uint8),
+        FP4_WEIGHT,
+    )
 
 
 def mean_error(actual, expected):
@@ -39,7 +45,9 @@ def mean_error(actual, expected):
 
 
 @pytest.mark.parametrize("rows", [1, 37])
-@pytest.mark.parametrize(("groups", "limit"), [(1, None), (2, None), (1, Gating(1.0, 1.7, 1.0)), (1, Gating())])
+@pytest.mark.parametrize(
+    ("groups", "limit"), [(1, None), (2, None), (1, Gating(1.0, 1.7, 1.0)), (1, Gating())]
+)
 def test_linear(rows, groups, limit):
     assert_agree(*both(linear, randn(rows, groups, 96).squeeze(1), fp8_weight(80, 96, F32), limit))
 
@@ -51,8 +59,12 @@ def test_linear_at_release_shapes(name, hopper):
     outputs, inputs, groups, limit = PROJECTIONS[name]
     weight = fp8_weight(outputs, inputs, BF16)
     for rows in [1, 2, 6, 13, 32] if hopper else [6]:
-        with mock.patch.object(cuda, "is_hopper", cuda.is_hopper if hopper else lambda device: False):
-            assert_agree(*both(linear, randn(rows, groups, inputs, dtype=BF16).squeeze(1), weight, limit))
+        with mock.patch.object(
+            cuda, "is_hopper", cuda.is_hopper if hopper else lambda device: False
+        ):
+            assert_agree(
+                *both(linear, randn(rows, groups, inputs, dtype=BF16).squeeze(1), weight, limit)
+            )
 
 
 @pytest.mark.gpu
@@ -82,7 +94,9 @@ def test_plain_weights_and_swiglu(dtype):
 def test_dense_at_release_shapes(outputs, inputs):
     weight, bias = (randn(outputs, inputs) / inputs**0.5).to(BF16), randn(outputs, dtype=BF16)
     for rows in (1, 5, 16, 32):
-        assert_agree(*both(dense, randn(rows, inputs, dtype=BF16), weight, bias if rows != 5 else None))
+        assert_agree(
+            *both(dense, randn(rows, inputs, dtype=BF16), weight, bias if rows != 5 else None)
+        )
 
 
 def chosen_experts(routes):
@@ -93,12 +107,15 @@ def chosen_experts(routes):
 
 
 @pytest.mark.parametrize(
-    ("rows", "count", "per_row"), [(9, 6, 3), gpu(1, 384, 6), gpu(50, 64, 6), gpu(700, 64, 6), gpu(700, 384, 6)]
+    ("rows", "count", "per_row"),
+    [(9, 6, 3), gpu(1, 384, 6), gpu(50, 64, 6), gpu(700, 64, 6), gpu(700, 384, 6)],
 )
 @pytest.mark.parametrize("kind", ["scored", "softmax", "given", "divided"])
 def test_route(rows, count, per_row, kind):
     own, given = range(2, 5) if kind == "divided" else range(count), randint(0, 3, rows, per_row)
-    router = Router(randn(count, 640) / 8, randn(count) / 4, per_row, own, kind == "softmax", True, 1.5)
+    router = Router(
+        randn(count, 640) / 8, randn(count) / 4, per_row, own, kind == "softmax", True, 1.5
+    )
     actual, expected = both(route, randn(rows, 640), router, given if kind == "given" else None)
     assert torch.equal(chosen_experts(actual), chosen_experts(expected))
     assert torch.equal(actual.weight == 0, chosen_experts(expected) < 0)
@@ -111,11 +128,15 @@ def test_a_row_of_nan_is_routed_to_distinct_experts():
     assert chosen_experts(routes).tolist() == [[0, 1, 2]]
 
 
-def run_experts(rows, count, hidden, inner, per_row, dtype, favourite=0.0, biased=False, plain=False):
+def run_experts(
+    rows, count, hidden, inner, per_row, dtype, favourite=0.0, biased=False, plain=False
+):
     """With biases, as gpt-oss has them: then no product runs between the routes and the experts."""
     stacks = [fp4_weight(count, 2 * inner, hidden), fp4_weight(count, hidden, inner)]
     stacks = [packed(stack.unpack(), PLAIN, dtype) if plain else stack for stack in stacks]
-    routed = Expert(*stacks, *(randn(*stack.data.shape[:2], dtype=dtype) / 4 for stack in stacks if biased))
+    routed = Expert(
+        *stacks, *(randn(*stack.data.shape[:2], dtype=dtype) / 4 for stack in stacks if biased)
+    )
     router, x = (
         Router(randn(count, 256) / 16, randn(count) / 8, per_row, range(count)),
         randn(rows, hidden, dtype=dtype),

@@ -10,7 +10,9 @@ PLAN = [[3, 1, 6, 2, 5, 0, 0], [4, 1, 6, 9, 5, 0, 0], [0, 0, 0, 6, 5, 0, 0], [0,
 
 @pytest.mark.parametrize("replay", [False, True])
 def test_rows_of(replay):
-    assert torch.equal(*both(rows_of, torch.tensor(PLAN, device=DEVICE), randint(0, 99, 7), 29, replay))
+    assert torch.equal(
+        *both(rows_of, torch.tensor(PLAN, device=DEVICE), randint(0, 99, 7), 29, replay)
+    )
 
 
 def test_recent_tokens():

@@ -18,15 +18,29 @@ from tokenizers import Tokenizer
 ROOT = Path(__file__).parents[2]
 # Two layers and a drafter with random weights: the server's tests are about everything around the model.
 SMALL = variant(
-    **dict(num_hidden_layers=2, compress_ratios=[2, 2], kv_source_layer_ids=[0], index_source_layer_ids=[0]),
-    **dict(candidate_source_layer_id=-1, index_topk=256, engram_layer_ids=[], engram_num_embeddings=[]),
-    **dict(num_nextn_predict_layers=1, dspark_target_layer_ids=[1], dspark_block_size=3, hc_sinkhorn_iters=1),
+    **dict(
+        num_hidden_layers=2,
+        compress_ratios=[2, 2],
+        kv_source_layer_ids=[0],
+        index_source_layer_ids=[0],
+    ),
+    **dict(
+        candidate_source_layer_id=-1, index_topk=256, engram_layer_ids=[], engram_num_embeddings=[]
+    ),
+    **dict(
+        num_nextn_predict_layers=1,
+        dspark_target_layer_ids=[1],
+        dspark_block_size=3,
+        hc_sinkhorn_iters=1,
+    ),
     **dict(n_routed_experts=2, num_experts_per_tok=2, dspark_n_routed_experts=2),
 )
 SMALL_OPTIONS = {"load_format": "dummy", "kv_cache_dtype": "float32", "device": "cpu"}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENIZER = Tokenizer.from_file(str(CHECKPOINT / "tokenizer.json"))
-EOS, THINKING_END, DSML, QUOTE = map(TOKENIZER.token_to_id, ["<｜end▁of▁sentence｜>", "</think>", "｜DSML｜", '"'])
+EOS, THINKING_END, DSML, QUOTE = map(
+    TOKENIZER.token_to_id, ["<｜end▁of▁sentence｜>", "</think>", "｜DSML｜", '"']
+)
 COMMAND = [sys.executable, "-m", "minidsv4"]
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 ENDLESS = {"prompt": "go on", "max_tokens": 4000, "ignore_eos": True}
@@ -57,7 +71,9 @@ def until(condition):
 
 def events(response):
     assert response.text.endswith("\n\n")
-    return [json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")]
+    return [
+        json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")
+    ]
 
 
 class Server:
@@ -78,7 +94,9 @@ class Server:
 
     def metric(self, name):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return next(s.value for family in families for s in family.samples if s.name == f"minidsv4_{name}")
+        return next(
+            s.value for family in families for s in family.samples if s.name == f"minidsv4_{name}"
+        )
 
     @contextlib.contextmanager
     def streaming(self, **body):
@@ -90,7 +108,11 @@ class Server:
 
 @contextlib.contextmanager
 def serve(*flags, model=SMALL, **environment):
-    flags += tuple(f"--{name.replace('_', '-')}={value}" for name, value in SMALL_OPTIONS.items() if model == SMALL)
+    flags += tuple(
+        f"--{name.replace('_', '-')}={value}"
+        for name, value in SMALL_OPTIONS.items()
+        if model == SMALL
+    )
     named = [str(model), "--served-model-name", "tiny"] if model else []
     command = [*COMMAND, "serve", *named, "--port", "0", *map(str, flags)]
     with (

@@ -12,28 +12,49 @@ PROMPT = list(range(20, 70))
 
 
 def test_batches_and_choices_are_the_librarys_answers(server, plain):
-    fields = {"n": 2, "seed": 5, "max_tokens": 9, "temperature": 0.9, "top_p": 0.9, "top_k": 50, "min_p": 0.01}
+    fields = {
+        "n": 2,
+        "seed": 5,
+        "max_tokens": 9,
+        "temperature": 0.9,
+        "top_p": 0.9,
+        "top_k": 50,
+        "min_p": 0.01,
+    }
     expected = plain.generate(["Hello", "there you"], SamplingParams(**fields))
     whole = server.complete(prompt=["Hello", "there you"], return_token_ids=True, **fields)
-    assert [(c["text"], c["token_ids"]) for c in whole["choices"]] == [(e.text, e.token_ids) for e in expected]
+    assert [(c["text"], c["token_ids"]) for c in whole["choices"]] == [
+        (e.text, e.token_ids) for e in expected
+    ]
     *chunks, last = server.complete(
         prompt=["Hello", "there you"], stream=True, stream_options={"include_usage": True}, **fields
     )
     for index, answer in enumerate(expected):
-        assert "".join(c["text"] for chunk in chunks for c in chunk["choices"] if c["index"] == index) == answer.text
+        assert (
+            "".join(c["text"] for chunk in chunks for c in chunk["choices"] if c["index"] == index)
+            == answer.text
+        )
     assert last["choices"] == [] and last["usage"] == whole["usage"]
     assert whole["usage"]["completion_tokens"] == sum(len(answer.token_ids) for answer in expected)
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_echo_scores_every_token_even_if_cached_or_eos(server, max_tokens):
-    fields = {"prompt": [PROMPT], "echo": True, "logprobs": 1, "max_tokens": max_tokens, "logit_bias": {EOS: 100}}
+    fields = {
+        "prompt": [PROMPT],
+        "echo": True,
+        "logprobs": 1,
+        "max_tokens": max_tokens,
+        "logit_bias": {EOS: 100},
+    }
     first, again = (server.complete(**fields)["choices"][0] for _ in range(2))
     scores = first["logprobs"]["token_logprobs"]
     assert first == again and first["text"] == TOKENIZER.decode(PROMPT)
     assert len(scores) == len(PROMPT) + max_tokens and scores[0] is None and None not in scores[1:]
     assert server.complete(**fields, stream=True)[0]["choices"] == [first]
-    late = server.complete(**fields, prompt_logprobs_from=40)["choices"][0]["logprobs"]["token_logprobs"]
+    late = server.complete(**fields, prompt_logprobs_from=40)["choices"][0]["logprobs"][
+        "token_logprobs"
+    ]
     assert [score is None for score in late] == [index < 40 for index in range(len(scores))]
 
 
@@ -48,13 +69,17 @@ def test_stops_and_cached_tokens(server):
     tokens = free["choices"][0]["token_ids"]
     stopped = server.complete(prompt=prompt, stop_token_ids=[tokens[3]])
     assert stopped["choices"][0]["text"] == TOKENIZER.decode(tokens[: tokens.index(tokens[3])])
-    assert [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in (free, stopped)] == [0, 32]
+    assert [
+        answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in (free, stopped)
+    ] == [0, 32]
     assert server.metric("cached_tokens_total") >= 32 and server.metric("spec_drafts_total") > 0
 
 
 def test_a_response_format(server):
     format = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [[1], "two"]}}}
-    assert json.loads(server.complete(prompt="a", response_format=format)["choices"][0]["text"]) in ([1], "two")
+    assert json.loads(
+        server.complete(prompt="a", response_format=format)["choices"][0]["text"]
+    ) in ([1], "two")
 
 
 def test_the_small_routes(server):
@@ -66,15 +91,24 @@ def test_the_small_routes(server):
 
 
 def schema(content):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": content}}}
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": content}}
+    }
 
 
 def chain(length):
-    definitions = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(length)} | {str(length): False}
+    definitions = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(length)} | {
+        str(length): False
+    }
     return schema({"$ref": "#/$defs/0", "$defs": definitions})
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]}]
+IMAGE = [
+    {
+        "role": "user",
+        "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}],
+    }
+]
 BASES = {
     "/v1/completions": {"prompt": "a"},
     "/v1/chat/completions": {"messages": HELLO},
@@ -110,7 +144,10 @@ BAD = {
         (schema({"type": "nothing"}) | {"stream": True}, "cannot be enforced"),
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (schema({}) | {"ignore_eos": True}, "ignore_eos"),
-        (schema({"type": "object", "properties": {str(name): {} for name in range(600)}}), "grammar failed"),
+        (
+            schema({"type": "object", "properties": {str(name): {} for name in range(600)}}),
+            "grammar failed",
+        ),
         (chain(4900), "cannot be enforced"),
         (chain(5000), "5000 objects"),
     ],
@@ -125,7 +162,11 @@ BAD = {
                 "tools": [
                     {
                         "type": "function",
-                        "function": {"name": "f", "strict": True, "parameters": {"type": "object", "minProperties": 1}},
+                        "function": {
+                            "name": "f",
+                            "strict": True,
+                            "parameters": {"type": "object", "minProperties": 1},
+                        },
                     }
                 ]
             },
@@ -144,17 +185,28 @@ BAD = {
 @pytest.mark.parametrize("path", BAD)
 def test_a_bad_request_is_refused_by_name_and_the_server_goes_on(server, path):
     for body, cause in BAD[path]:
-        response = server.http.post(path, content=body if isinstance(body, bytes) else json.dumps(BASES[path] | body))
-        assert response.status_code in (400, 413) and cause in response.json()["error"]["message"], cause
+        response = server.http.post(
+            path, content=body if isinstance(body, bytes) else json.dumps(BASES[path] | body)
+        )
+        assert (
+            response.status_code in (400, 413) and cause in response.json()["error"]["message"]
+        ), cause
     assert server.complete(prompt="a", max_tokens=2)["usage"]["completion_tokens"] == 2
 
 
 def test_a_body_of_unknown_length_is_limited_too(server):
-    assert server.http.post("/tokenize", content=(b" " * (1 << 20) for _ in range(33))).status_code == 413
+    assert (
+        server.http.post("/tokenize", content=(b" " * (1 << 20) for _ in range(33))).status_code
+        == 413
+    )
 
 
 def test_terminal_chat(smollm):
     command = [*COMMAND, "chat", "--url", smollm.url, "--temperature", "0", "--max-tokens", "12"]
     asked = "What is the capital of France?\nWhich city did you just name?\n"
     done = subprocess.run(command, input=asked, capture_output=True, text=True, env=ENVIRONMENT)
-    assert done.returncode == 0 and done.stdout.count("Paris") >= 2 and done.stdout.count("tokens/s]") == 2
+    assert (
+        done.returncode == 0
+        and done.stdout.count("Paris") >= 2
+        and done.stdout.count("tokens/s]") == 2
+    )

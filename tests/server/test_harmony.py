@@ -71,7 +71,10 @@ def prompt(format, **body):
 
 
 def calling(*calls, **fields):
-    made = [{"id": name, "type": "function", "function": {"name": name, "arguments": text}} for name, text in calls]
+    made = [
+        {"id": name, "type": "function", "function": {"name": name, "arguments": text}}
+        for name, text in calls
+    ]
     return {"role": "assistant", "tool_calls": made} | fields
 
 
@@ -82,11 +85,22 @@ def result(name, content):
 def parse(format, answer, reason="stop", **body):
     """Reasoning, content, calls, the finish reason and the count of reasoning tokens."""
     tokens = format.tokenizer.encode(answer) if isinstance(answer, str) else answer
-    turn, whole = prepare(format, **{"tools": TOOLS} | body), recipe.ChatCompletionResponse("id", "tiny", 0, 0, 0)
-    parser = Parser(recipe.ChatCompletionRequest.chunk_generator(turn.request, "id", "tiny"), turn, whole)
+    turn, whole = (
+        prepare(format, **{"tools": TOOLS} | body),
+        recipe.ChatCompletionResponse("id", "tiny", 0, 0, 0),
+    )
+    parser = Parser(
+        recipe.ChatCompletionRequest.chunk_generator(turn.request, "id", "tiny"), turn, whole
+    )
     parser.start(1, 0)
-    transcript = Transcript(format.tokenizer, turn.prompt, SamplingParams(), parser, format.spellings)
-    transcript.add(Output(0, cached_tokens=0, tokens=tokens + [RETURN] * (reason == "stop"), finish_reason=reason))
+    transcript = Transcript(
+        format.tokenizer, turn.prompt, SamplingParams(), parser, format.spellings
+    )
+    transcript.add(
+        Output(
+            0, cached_tokens=0, tokens=tokens + [RETURN] * (reason == "stop"), finish_reason=reason
+        )
+    )
     parser.finish(reason)
     (choice,) = parser.take()[0]["choices"]
     texts = [choice["message"].get(name) or "" for name in ("reasoning_content", "content")]
@@ -101,7 +115,9 @@ def test_no_instruction_call_or_result_is_lost_in_the_template(format):
     messages = [
         {"role": "system", "content": "One."},
         *HELLO,
-        calling(("edit", '{"path":"é"}'), ("view", "{oops"), content="Wait.", reasoning_content="Hm."),
+        calling(
+            ("edit", '{"path":"é"}'), ("view", "{oops"), content="Wait.", reasoning_content="Hm."
+        ),
         result("view", "seen"),
         result("edit", "done"),
         {"role": "system", "content": "Two."},
@@ -116,7 +132,9 @@ def test_no_instruction_call_or_result_is_lost_in_the_template(format):
     )
 
 
-@pytest.mark.parametrize(("asked", "told"), [("low", "low"), ("medium", "medium"), ("high", "high"), ("max", "high")])
+@pytest.mark.parametrize(
+    ("asked", "told"), [("low", "low"), ("medium", "medium"), ("high", "high"), ("max", "high")]
+)
 def test_each_protocol_sets_the_effort(format, asked, told):
     for kind, body in [
         (recipe.ChatCompletionRequest, {"messages": HELLO, "reasoning_effort": asked}),
@@ -133,33 +151,53 @@ def test_the_prompt_holds_the_schema_and_the_start_of_the_answer(format):
     assert prompt(format, reasoning_effort="none").endswith(no_thought + FINAL)
     assert prompt(format, reasoning_effort="none", tools=TOOLS).endswith(no_thought)
     begun = {"role": "assistant", "content": "Once", "reasoning_content": "a < b"}
-    assert prompt(format, messages=[*HELLO, begun], goes_on=True) == prompt(format) + THOUGHT + FINAL + "Once"
+    assert (
+        prompt(format, messages=[*HELLO, begun], goes_on=True)
+        == prompt(format) + THOUGHT + FINAL + "Once"
+    )
     assert parse(format, "\nupon", messages=[*HELLO, begun], goes_on=True)[:2] == ("", "\nupon")
 
 
 def test_nothing_in_a_request_can_spell_a_special_token(format):
     def tokens(text):
         parameters = {"type": "object", "properties": {text: {"enum": [text]}}}
-        tool = {"type": "function", "function": {"name": "edit", "description": text, "parameters": parameters}}
+        tool = {
+            "type": "function",
+            "function": {"name": "edit", "description": text, "parameters": parameters},
+        }
         arguments = json.dumps({text: [text]}).replace("<", "\\u003c")
         said = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
         said += [calling(("edit", arguments), reasoning_content=text), result("edit", text)]
         said += [{"role": "assistant", "content": text, "reasoning_content": text}]
         body = {"messages": said, "tools": [tool]}
-        return format.prepare(recipe.ChatCompletionRequest, body, Demands(), True, {"model_identity": text}).prompt
+        return format.prepare(
+            recipe.ChatCompletionRequest, body, Demands(), True, {"model_identity": text}
+        ).prompt
 
     special, text = format.tokenizer.special, "".join(f"<|{name}|>" for name in NAMES)
     ordinary, spelled = tokens("§"), tokens(text)
-    assert [token for token in spelled if token in special] == [token for token in ordinary if token in special]
+    assert [token for token in spelled if token in special] == [
+        token for token in ordinary if token in special
+    ]
     assert format.tokenizer.decode(spelled) == format.tokenizer.decode(ordinary).replace("§", text)
 
 
 def test_what_cannot_be_done_is_refused(format):
     with pytest.raises(RequestError, match="builtin_tools is not supported"):
-        format.prepare(recipe.ChatCompletionRequest, {"messages": HELLO}, Demands(), False, {"builtin_tools": []})
+        format.prepare(
+            recipe.ChatCompletionRequest,
+            {"messages": HELLO},
+            Demands(),
+            False,
+            {"builtin_tools": []},
+        )
     with pytest.raises(RequestError, match="reasoning cannot be continued"):
         prepare(
-            format, messages=[*HELLO, {"role": "assistant", "content": "", "reasoning_content": "a", "prefix": True}]
+            format,
+            messages=[
+                *HELLO,
+                {"role": "assistant", "content": "", "reasoning_content": "a", "prefix": True},
+            ],
         )
 
 
@@ -171,9 +209,15 @@ def test_what_cannot_be_done_is_refused(format):
     [
         (THOUGHT + FINAL + "é <", ("a < b", "é <", [], "stop")),
         (FINAL + "No thought.", ("", "No thought.", [], "stop")),
-        (THOUGHT * 2 + PREAMBLE + FINAL + "Hi.", ("a < b\n\na < b", "Let me look.\n\nHi.", [], "stop")),
+        (
+            THOUGHT * 2 + PREAMBLE + FINAL + "Hi.",
+            ("a < b\n\na < b", "Let me look.\n\nHi.", [], "stop"),
+        ),
         (PREAMBLE + THOUGHT + EDIT + JSON, ("", "Let me look.", [("edit", JSON)], "tool_calls")),
-        *[(THOUGHT + header + JSON, ("a < b", "", [("edit", JSON)], "tool_calls")) for header in CALL_HEADERS],
+        *[
+            (THOUGHT + header + JSON, ("a < b", "", [("edit", JSON)], "tool_calls"))
+            for header in CALL_HEADERS
+        ],
         (EDIT + "{ }", ("", "", [("edit", "{}")], "tool_calls")),
         (EDIT + '{"a": oops', ("", "", [("edit", '{"a": oops')], "tool_calls")),
         (EDIT + 'ls "a"', ("", "", [("edit", '{"arguments": "ls \\"a\\""}')], "tool_calls")),
@@ -185,7 +229,11 @@ def test_channels_become_reasoning_content_and_calls(format, answer, parts):
 
 
 def test_without_tools_a_message_to_one_is_not_content(format):
-    assert parse(format, "<|channel|>commentary to=python<|message|>1 + 1", tools=[])[:3] == ("1 + 1", "", [])
+    assert parse(format, "<|channel|>commentary to=python<|message|>1 + 1", tools=[])[:3] == (
+        "1 + 1",
+        "",
+        [],
+    )
 
 
 def test_no_header_leaks_wherever_an_answer_is_cut_off(format):
@@ -193,8 +241,14 @@ def test_no_header_leaks_wherever_an_answer_is_cut_off(format):
     assert parse(format, tokens)[4] == len(format.tokenizer.encode("a < b"))
     for cut in range(len(tokens) + 1):
         reasoning, content, calls, reason, _ = parse(format, tokens[:cut], "length")
-        assert "a < b".startswith(reasoning) and "Let me look.".startswith(content) and reason == "length"
-        assert all('{"path": "a </b>", "lines": [1]}'.startswith(arguments) for _, arguments in calls)
+        assert (
+            "a < b".startswith(reasoning)
+            and "Let me look.".startswith(content)
+            and reason == "length"
+        )
+        assert all(
+            '{"path": "a </b>", "lines": [1]}'.startswith(arguments) for _, arguments in calls
+        )
     assert calls
 
 
@@ -221,17 +275,25 @@ def test_an_answer_that_spells_markup_in_ordinary_tokens_stays_text(format):
         (Demands(one_call=True), EDIT + '{"anything": 1}', True),
         (Demands(one_call=True), EDIT + "{}" + AGAIN + EDIT + "{}", False),
         (Demands(schema={"type": "object"}), THOUGHT + FINAL + '{"a": [1, 2]}', True),
-        (Demands(schema={"type": "object"}), "<|channel|>final <|constrain|>json<|message|>{}", True),
+        (
+            Demands(schema={"type": "object"}),
+            "<|channel|>final <|constrain|>json<|message|>{}",
+            True,
+        ),
         (Demands(schema={"type": "object"}), THOUGHT + EDIT + JSON, True),
         (Demands(schema={"type": "object"}), THOUGHT + FINAL + "Text.", False),
         (Demands(schema={"type": "object"}), PREAMBLE + FINAL + "{}", False),
     ],
 )
 def test_the_grammar_allows_harmony_and_no_more(format, grammars, demands, answer, allowed):
-    matcher = grammars.matcher(prepare(format, demands, tools=TOOLS, reasoning_effort="high").grammar)
+    matcher = grammars.matcher(
+        prepare(format, demands, tools=TOOLS, reasoning_effort="high").grammar
+    )
 
     def take(token):
-        return matcher.compute_logit_bias()[token] and (token == RETURN or matcher.consume_token(token))
+        return matcher.compute_logit_bias()[token] and (
+            token == RETURN or matcher.consume_token(token)
+        )
 
     assert all(map(take, [*format.tokenizer.encode(answer), RETURN])) == allowed
 
@@ -254,14 +316,22 @@ def harmony(folder):
 
 @pytest.fixture
 def client(harmony):
-    with openai.OpenAI(base_url=harmony.url + "/v1", api_key="none", _strict_response_validation=True) as client:
+    with openai.OpenAI(
+        base_url=harmony.url + "/v1", api_key="none", _strict_response_validation=True
+    ) as client:
         yield client
 
 
 def test_chat_reasons_then_keeps_to_a_format(client, format):
-    fields = {"response_format": {"type": "json_schema", "json_schema": {"name": "w", "schema": WEATHER}}}
-    answer = test_openai_client.ask(client, **fields, n=2, logit_bias=THINK, extra_body={"return_token_ids": True})
-    thoughts = [c.token_ids[c.token_ids.index(MESSAGE) + 1 : c.token_ids.index(END)] for c in answer.choices]
+    fields = {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "w", "schema": WEATHER}}
+    }
+    answer = test_openai_client.ask(
+        client, **fields, n=2, logit_bias=THINK, extra_body={"return_token_ids": True}
+    )
+    thoughts = [
+        c.token_ids[c.token_ids.index(MESSAGE) + 1 : c.token_ids.index(END)] for c in answer.choices
+    ]
     assert 0 < sum(map(len, thoughts)) == answer.usage.completion_tokens_details.reasoning_tokens
     for choice, thought in zip(answer.choices, thoughts, strict=True):
         assert choice.message.reasoning_content == format.tokenizer.decode(thought).lstrip("\n")
@@ -271,14 +341,24 @@ def test_chat_reasons_then_keeps_to_a_format(client, format):
 @pytest.mark.parametrize("token", [RETURN, CALL])
 def test_both_stop_tokens_end_an_answer(client, token):
     ask = partial(test_openai_client.ask, client, max_tokens=3, logit_bias={token: 100})
-    assert ask().usage.completion_tokens == 1 and ask(extra_body={"ignore_eos": True}).usage.completion_tokens == 3
+    assert (
+        ask().usage.completion_tokens == 1
+        and ask(extra_body={"ignore_eos": True}).usage.completion_tokens == 3
+    )
 
 
 def test_chat_without_thinking_gives_content_up_to_a_stop_string(client):
     fields = {"max_tokens": 12, "logit_bias": dict.fromkeys(range(len(NAMES)), -100)}
-    ask = partial(test_openai_client.ask, client, **fields, extra_body={"chat_template_kwargs": {"thinking": False}})
+    ask = partial(
+        test_openai_client.ask,
+        client,
+        **fields,
+        extra_body={"chat_template_kwargs": {"thinking": False}},
+    )
     text = ask().choices[0].message.content
-    stop = next(character for character in text[4:] if character.isalpha() and character not in text[:4])
+    stop = next(
+        character for character in text[4:] if character.isalpha() and character not in text[:4]
+    )
     assert ask(stop=stop).choices[0].message.content == text.partition(stop)[0]
 
 
@@ -293,24 +373,38 @@ def test_responses_call_a_tool_and_take_its_output(client):
     assert thought.type == "reasoning" and first.usage.output_tokens_details.reasoning_tokens
     jsonschema.validate(json.loads(call.arguments), WEATHER)
     with client.responses.stream(**fields, input=HELLO, tool_choice="required") as stream:
-        assert "".join(e.delta for e in stream if e.type == "response.function_call_arguments.delta") == call.arguments
+        assert (
+            "".join(e.delta for e in stream if e.type == "response.function_call_arguments.delta")
+            == call.arguments
+        )
     output = {"type": "function_call_output", "call_id": call.call_id, "output": "sunny"}
     kept, dropped = (
-        client.responses.create(**fields, input=[*HELLO, *items, output], max_output_tokens=1).usage.input_tokens
+        client.responses.create(
+            **fields, input=[*HELLO, *items, output], max_output_tokens=1
+        ).usage.input_tokens
         for items in ([thought, call], [call])
     )
     assert kept > dropped > first.usage.input_tokens
 
 
 def test_messages_think_within_a_budget_call_a_tool_and_go_on(harmony):
-    with anthropic.Anthropic(base_url=harmony.url, api_key="none", _strict_response_validation=True) as client:
+    with anthropic.Anthropic(
+        base_url=harmony.url, api_key="none", _strict_response_validation=True
+    ) as client:
         ask = partial(test_anthropic_client.ask, client, tools=test_anthropic_client.TOOLS)
         budget = {"type": "enabled", "budget_tokens": 5}
         first = ask(THINK | {END: -100}, thinking=budget, tool_choice={"type": "any"})
         thought, call = first.content
         assert thought.thinking and (call.name, first.stop_reason) == ("weather", "tool_use")
         jsonschema.validate(call.input, WEATHER)
-        output = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "sunny"}]}
+        output = {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "sunny"}],
+        }
         messages = [*HELLO, {"role": "assistant", "content": first.content}, output]
-        second = ask({QUOTE: 100}, messages=[*messages, {"role": "assistant", "content": "It is"}], max_tokens=2)
+        second = ask(
+            {QUOTE: 100},
+            messages=[*messages, {"role": "assistant", "content": "It is"}],
+            max_tokens=2,
+        )
         assert second.content[-1].text == '""' and second.usage.cache_read_input_tokens > 0

@@ -14,7 +14,15 @@ from serving import COMMAND, ENDLESS, ENVIRONMENT, SMALL, serve, until
 
 @pytest.fixture(scope="module")
 def guarded():
-    with serve("--max-open-requests", 4, "--send-timeout", 1, "--speculative", "off", MINIDSV4_API_KEY="k3y") as server:
+    with serve(
+        "--max-open-requests",
+        4,
+        "--send-timeout",
+        1,
+        "--speculative",
+        "off",
+        MINIDSV4_API_KEY="k3y",
+    ) as server:
         server.http.headers["Authorization"] = "Bearer k3y"
         yield server
 
@@ -50,9 +58,16 @@ def test_every_route_but_health_and_metrics_needs_the_key(guarded):
     paths = guarded.http.get("/openapi.json").json()["paths"] | {"/openapi.json": ["get"]}
     for path, (method,) in paths.items():
         for offer in ("Bearer", "Bearer k3", "Bearer k3yy", b"Bearer \xe9"):
-            status = guarded.http.request(method, path, headers={"Authorization": offer}).status_code
+            status = guarded.http.request(
+                method, path, headers={"Authorization": offer}
+            ).status_code
             assert status == (200 if path in ("/health", "/metrics") else 401)
-    assert guarded.http.get("/v1/models", headers={"Authorization": "", "x-api-key": "k3y"}).status_code == 200
+    assert (
+        guarded.http.get(
+            "/v1/models", headers={"Authorization": "", "x-api-key": "k3y"}
+        ).status_code
+        == 200
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -70,11 +85,23 @@ def test_a_full_queue_refuses_until_a_client_leaves(guarded, stream):
 def test_a_client_that_stops_reading_is_dropped_and_holds_up_no_other(guarded):
     finished, prompt = guarded.metric("requests_finished_total"), list(range(20, 500))
     with unread(
-        guarded, ENDLESS | {"prompt": prompt, "max_tokens": 3500, "n": 32, "echo": True, "logprobs": 20, "stream": True}
+        guarded,
+        ENDLESS
+        | {
+            "prompt": prompt,
+            "max_tokens": 3500,
+            "n": 32,
+            "echo": True,
+            "logprobs": 20,
+            "stream": True,
+        },
     ):
         until(lambda: guarded.metric("requests_running"))
         idle(guarded)
-        assert guarded.metric("requests_finished_total") == finished and guarded.complete(prompt="a")["choices"]
+        assert (
+            guarded.metric("requests_finished_total") == finished
+            and guarded.complete(prompt="a")["choices"]
+        )
 
 
 def test_the_log_tells_the_load_and_no_prompt(guarded):
@@ -84,7 +111,11 @@ def test_the_log_tells_the_load_and_no_prompt(guarded):
     assert "confidential" not in guarded.log.read_text() and "k3y" not in guarded.log.read_text()
 
 
-SLOW_SCHEMA = {"type": "object", "properties": {str(name): {} for name in range(4900)}, "required": ["0"]}
+SLOW_SCHEMA = {
+    "type": "object",
+    "properties": {str(name): {} for name in range(4900)},
+    "required": ["0"],
+}
 
 
 @pytest.mark.parametrize(
@@ -93,7 +124,11 @@ SLOW_SCHEMA = {"type": "object", "properties": {str(name): {} for name in range(
         ("/tokenize", {"prompt": "many words " * 200_000}),
         (
             "/v1/completions",
-            {"prompt": "a", "max_tokens": 1, "response_format": {"type": "json_schema", "schema": SLOW_SCHEMA}},
+            {
+                "prompt": "a",
+                "max_tokens": 1,
+                "response_format": {"type": "json_schema", "schema": SLOW_SCHEMA},
+            },
         ),
     ],
     ids=["prompt", "schema"],
@@ -119,11 +154,22 @@ def test_sigterm_lets_a_request_finish_and_ends_an_endless_one():
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hung")])
 def test_a_failed_engine_fails_open_requests_and_the_server(number, cause):
-    with serve("--step-timeout", 3) as server, server.streaming(**ENDLESS) as lines, ThreadPoolExecutor(1) as pool:
-        engine, whole = engine_of(server), pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
+    with (
+        serve("--step-timeout", 3) as server,
+        server.streaming(**ENDLESS) as lines,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        engine, whole = (
+            engine_of(server),
+            pool.submit(server.http.post, "/v1/completions", json=ENDLESS),
+        )
         until(lambda: server.metric("requests_running") == 2)
         engine.send_signal(number)
-        assert cause in list(lines)[-2] and cause in whole.result().text and whole.result().status_code == 503
+        assert (
+            cause in list(lines)[-2]
+            and cause in whole.result().text
+            and whole.result().status_code == 503
+        )
         assert server.process.wait() == 1 and gone(engine)
 
 
@@ -144,6 +190,9 @@ def test_a_start_that_fails_says_why_in_one_line(guarded, tmp_path):
         ([tmp_path, "--port", 0], "config.json"),
     ]:
         done = subprocess.run(
-            [*COMMAND, "serve", *map(str, arguments)], capture_output=True, text=True, env=ENVIRONMENT
+            [*COMMAND, "serve", *map(str, arguments)],
+            capture_output=True,
+            text=True,
+            env=ENVIRONMENT,
         )
         assert done.returncode == 1 and cause in done.stderr and done.stderr.count("\n") == 1

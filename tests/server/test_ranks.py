@@ -7,7 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
-from helpers import CHECKPOINT, IDS, V4, Job, assert_close, plain, random_tokens, tiny_gpt_oss, tiny_llama
+from helpers import (
+    CHECKPOINT,
+    IDS,
+    V4,
+    Job,
+    assert_close,
+    plain,
+    random_tokens,
+    tiny_gpt_oss,
+    tiny_llama,
+)
 from serving import COMMAND, ENDLESS, ENVIRONMENT, HELLO, SMALL, WEATHER, serve, until
 
 MODELS = {"v41": lambda: CHECKPOINT, "v4": lambda: V4, "gpt-oss": tiny_gpt_oss, "llama": tiny_llama}
@@ -26,7 +36,10 @@ EXACT = [
 ON_GPUS = {"CUDA_VISIBLE_DEVICES": "0,1"}
 PLACES = {
     "cpu": ([], {}),
-    "one-gpu": (["--distributed-backend", "gloo", "--enforce-eager"], {"CUDA_VISIBLE_DEVICES": "0"}),
+    "one-gpu": (
+        ["--distributed-backend", "gloo", "--enforce-eager"],
+        {"CUDA_VISIBLE_DEVICES": "0"},
+    ),
     "nccl": ([], ON_GPUS),
 }
 
@@ -34,7 +47,13 @@ PLACES = {
 def assert_serves_like_one_rank(server, model):
     def ask(job):
         p = job.params
-        body = dict(max_tokens=p.max_tokens, temperature=p.temperature, seed=p.seed, logprobs=0, ignore_eos=True)
+        body = dict(
+            max_tokens=p.max_tokens,
+            temperature=p.temperature,
+            seed=p.seed,
+            logprobs=0,
+            ignore_eos=True,
+        )
         return server.complete(prompt=job.prompt, **body)
 
     long = Job(IDS[:63] + random_tokens(77, 1), 8)
@@ -43,7 +62,10 @@ def assert_serves_like_one_rank(server, model):
         answers = [*pool.map(ask, jobs[:3]), ask(long)]
     for job, answer in zip(jobs, answers, strict=True):
         expected = plain(job, model)
-        assert_close(answer["choices"][0]["logprobs"]["token_logprobs"], [x.logprob for x in expected.logprobs])
+        assert_close(
+            answer["choices"][0]["logprobs"]["token_logprobs"],
+            [x.logprob for x in expected.logprobs],
+        )
         if (model / "tokenizer.json").exists():
             assert answer["choices"][0]["logprobs"]["tokens"] == [
                 server.post("/detokenize", tokens=[token])["prompt"] for token in expected.tokens
@@ -53,7 +75,9 @@ def assert_serves_like_one_rank(server, model):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("place", ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("one-gpu", "nccl"))])
+@pytest.mark.parametrize(
+    "place", ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("one-gpu", "nccl"))]
+)
 def test_two_ranks_give_one_rank_s_answers(place, name):
     if place == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -65,7 +89,11 @@ def test_two_ranks_give_one_rank_s_answers(place, name):
             # An unseeded draw and a grammar: if the ranks differed on either, they would not end together.
             schema = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER}}
             answer = server.post(
-                "/v1/chat/completions", messages=HELLO, response_format=schema, reasoning_effort="none", max_tokens=8
+                "/v1/chat/completions",
+                messages=HELLO,
+                response_format=schema,
+                reasoning_effort="none",
+                max_tokens=8,
             )
             assert answer["choices"][0]["message"]["content"].startswith("{")
         server.process.terminate()
@@ -75,7 +103,12 @@ def test_two_ranks_give_one_rank_s_answers(place, name):
 def test_ranks_listen_on_loopback_and_a_dead_one_ends_them_all():
     with serve("--tensor-parallel-size", 2) as server, server.streaming(**ENDLESS) as lines:
         ranks = psutil.Process(server.process.pid).children(recursive=True)
-        addresses = {own.laddr.ip for rank in ranks for own in rank.net_connections() if own.status == "LISTEN"}
+        addresses = {
+            own.laddr.ip
+            for rank in ranks
+            for own in rank.net_connections()
+            if own.status == "LISTEN"
+        }
         assert len(ranks) == 2 and addresses == {"127.0.0.1"}
         next(rank for rank in ranks if rank.environ()["RANK"] == "1").send_signal(signal.SIGKILL)
         assert "rank 1 has died" in list(lines)[-2]
@@ -83,9 +116,21 @@ def test_ranks_listen_on_loopback_and_a_dead_one_ends_them_all():
 
 
 def test_a_rank_that_dies_during_start_up_ends_it():
-    command = [*COMMAND, "serve", str(SMALL), "--load-format", "dummy", "--port", "0", "--tensor-parallel-size", "2"]
+    command = [
+        *COMMAND,
+        "serve",
+        str(SMALL),
+        "--load-format",
+        "dummy",
+        "--port",
+        "0",
+        "--tensor-parallel-size",
+        "2",
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT) as process:
         until(lambda: len(psutil.Process(process.pid).children()) == 2)
         first, second = sorted(psutil.Process(process.pid).children(), key=lambda rank: rank.pid)
         second.kill()
-        assert "has died" in process.stderr.read() and process.wait() == 1 and not first.is_running()
+        assert (
+            "has died" in process.stderr.read() and process.wait() == 1 and not first.is_running()
+        )

@@ -18,7 +18,9 @@ def run(script, *arguments):
 
 def test_a_short_soak():
     """Too short for memory to settle, so only the rest is judged."""
-    output = run("soak.py", SMALL, "--load-format", "dummy", "--seconds", 3, "--clients", 16, "--cases", 12)
+    output = run(
+        "soak.py", SMALL, "--load-format", "dummy", "--seconds", 3, "--clients", 16, "--cases", 12
+    )
     outcomes = re.search(r"\{.*'finished'.*\}", output)
     assert outcomes and outcomes[0].islower() and "pages in use at the end: 0" in output, output
 
@@ -26,9 +28,21 @@ def test_a_short_soak():
 def test_the_cost_of_bounded_replay_is_measured():
     with serve("--speculative", "off", model=CHECKPOINT) as server:
         output = run(
-            "replay_cost.py", ROOT / "LICENSE", "--url", server.url, "--context", 60, "--scored", 4, "--samples", 3
+            "replay_cost.py",
+            ROOT / "LICENSE",
+            "--url",
+            server.url,
+            "--context",
+            60,
+            "--scored",
+            4,
+            "--samples",
+            3,
         )
-        assert float(re.search(r"± (\S+)", output)[1]) > 0 and server.metric("replay_skipped_rows_total") > 0
+        assert (
+            float(re.search(r"± (\S+)", output)[1]) > 0
+            and server.metric("replay_skipped_rows_total") > 0
+        )
 
 
 def test_the_benchmark_client_gets_the_tokens_that_it_times(server):
