@@ -6,32 +6,49 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Groups:
-    """Where the rows stand among the groups of positions that are compressed to one entry."""
+class BatchShape:
+    """What the host knows of a batch without asking the device."""
 
-    start: Tensor  # [rows] the first position of the group, if the row ends one
-    slot: Tensor  # [rows] where to write that group's entry; else the sink
-    visible: Tensor  # [rows] how many groups are complete
-    behind: Tensor  # [rows] how many rows of its request the step has before it
-    state_slot: Tensor  # [rows] where to keep the compressor's state, if a later step can need it; else the sink
+    num_rows: int  # padding included
+    max_seq_len: int  # no row's context is longer
+    # How many consecutive rows each request has. Unknown in a CUDA graph, and with proposals.
+    query_lens: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class CompressionGroups:
+    """Where each row stands among the groups of `ratio` positions that make one compressed entry.
+
+    Each tensor is an integer [rows].
+    """
+
+    ratio: int
+    start_positions: Tensor  # of the group, if the row ends one
+    entry_slots: Tensor  # where to write that group's entry; else the sink
+    num_visible: Tensor  # the groups that are complete with this row
+    span_offsets: Tensor  # the rows of the same request that this step has before it
+    state_slots: Tensor  # where to keep the compressor's state for later steps; else the sink
 
 
 @dataclass(frozen=True)
 class Batch:
     """A ragged list of rows, each one (request, position, token), with finished cache slots.
 
-    A step has up to three: all rows, the replay rows and the draft rows. Padding rows belong to request 0,
-    whose slots are the sink. In a list of slots to read, -1 stands for nothing.
+    A step has up to three: all rows, the replay rows and the draft rows. Padding rows belong to
+    request 0, whose slots are the sink. In a list of slots to read, -1 stands for nothing.
     """
 
-    request: Tensor  # [rows] the row's line in the page tables
-    position: Tensor  # [rows]
-    tokens: Tensor  # [rows, history] the row's token, then those before it; -1 before the start
-    full_slot: Tensor  # [rows] where to write what is kept for the whole context
-    window_slot: Tensor  # [rows] where to write what slides out
-    window: Tensor  # [rows, width] the window slots to read
-    replay_window: Tensor  # the same from the replay start on, for the layers after the cut
-    groups: dict[int, Groups]  # by compression ratio
-    source: Tensor  # [rows] the row's index among all rows of the step
-    longest: int  # the host's bound on every row's context
-    uses_replay_batch: bool
+    shape: BatchShape
+    request_indices: Tensor  # int64 [rows] the request's row in the page tables
+    positions: Tensor  # int64 [rows]
+    token_ids: Tensor  # int32 [rows]
+    token_history: Tensor  # int32 [rows, n] the token, then those before it; -1 before the start
+    row_indices: Tensor  # int64 [rows] the row's index among all rows of the step
+
+    # vLLM's slot mapping, once for each id space.
+    full_write_slots: Tensor  # int32 [rows] for what is kept for the whole context
+    window_write_slots: Tensor  # int32 [rows] for what slides out
+
+    window_read_slots: Tensor  # int32 [rows, window]
+    replay_window_read_slots: Tensor  # the same from the replay start on, for layers after the cut
+    groups: dict[int, CompressionGroups]  # by compression ratio

@@ -1,0 +1,1 @@
+"""CUDA C++ kernels for Hopper, where Triton was too slow, and their launchers."""

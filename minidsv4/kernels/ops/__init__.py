@@ -1,0 +1,1 @@
+"""Each operation in plain PyTorch: its definition, and the CPU path."""

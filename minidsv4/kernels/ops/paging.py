@@ -1,0 +1,43 @@
+"""The walk through a page table."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from minidsv4.kernels.dispatch import custom_op
+
+
+@dataclass(frozen=True)
+class PageTable:
+    """Where each row's request keeps its items: its positions, or its compressed entries.
+
+    Item i of a row lies in page `pages[request_indices[row], i // page_size]`. Page 0 is the sink,
+    and stands for no page.
+    """
+
+    pages: Tensor  # int32 [requests, max pages]
+    request_indices: Tensor  # int64 [rows]
+    page_size: int  # items in a page
+    ring_size: int = 0  # if set, a page has only this many slots, which its items take in turn
+
+    @property
+    def slots_per_page(self) -> int:
+        return self.ring_size or self.page_size
+
+    def __getitem__(self, rows: slice | Tensor) -> "PageTable":
+        return replace(self, request_indices=self.request_indices[rows])
+
+
+@custom_op
+def lookup_slots(items: Tensor, page_table: PageTable) -> Tensor:
+    """From integer items [rows, count] to their slots, int32 [rows, count].
+
+    The slot is -1 for a negative item, and for one that has no page.
+    """
+    last_column = page_table.pages.shape[1] - 1
+    columns = (items // page_table.page_size).clamp(0, last_column)
+    pages = page_table.pages[page_table.request_indices[:, None], columns]
+    offsets = items % page_table.page_size % page_table.slots_per_page
+    slots = pages * page_table.slots_per_page + offsets
+    return torch.where((items >= 0) & (pages > 0), slots, -1).int()
