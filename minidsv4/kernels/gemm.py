@@ -1,0 +1,43 @@
+"""One GEMM, as the Triton and the CUDA kernels are both given it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from minidsv4.kernels.ops.linear import SwiGLU
+from minidsv4.kernels.ops.moe import Routes
+from minidsv4.kernels.ops.quantization import QuantizedTensor
+from minidsv4.kernels.sizes import next_power_of_2
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Makes a GEMM a grouped one: each pair goes through its expert, and gives one output row."""
+
+    routes: Routes
+    # Under PDL a GEMM starts while earlier kernels still run, but lets no later kernel start until
+    # those have ended. So routes that were made before another GEMM are complete at launch, and the
+    # kernel can prefetch their experts' weights before it waits.
+    gemms_since_routing: int
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """activation(x · weightᵀ + bias)."""
+
+    x: Tensor  # [rows, groups, in]; with routing, a row for each pair or for each routed row
+    weight: QuantizedTensor  # [out, in], shared out among the groups; or [experts, out, in]
+    bias: Tensor | None = None  # [out], or [experts, out], in x's type
+    activation: SwiGLU | None = None
+    routing: Routing | None = None
+
+    @property
+    def expected_rows(self) -> float:
+        """The rows that one weight matrix meets, by which kernels and tiles are chosen.
+
+        It follows only the power of two above the row count, so that warm-up meets every variant.
+        """
+        if not self.routing:
+            return next_power_of_2(len(self.x))
+        routes = self.routing.routes
+        return next_power_of_2(len(routes.topk_weights)) * routes.density
