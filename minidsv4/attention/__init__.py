@@ -1,4 +1,4 @@
-"""Attention backends. A new one is a file with a subclass of `AttentionBackend`, and a line in `BACKENDS`."""
+"""Attention backends. A new one is a subclass of `AttentionBackend`, and a line in `BACKENDS`."""
 
 import pkgutil
 
@@ -18,13 +18,13 @@ def create_backend(
     name: str, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype
 ) -> AttentionBackend:
     if name not in BACKENDS:
-        raise StartupError(
-            f"unknown attention backend {name!r}; choose from auto, {', '.join(BACKENDS)}"
-        )
+        choices = ", ".join(BACKENDS)
+        raise StartupError(f"unknown attention backend {name!r}; choose from auto, {choices}")
     try:
         backend: type[AttentionBackend] = pkgutil.resolve_name(BACKENDS[name])
     except ImportError as error:
         raise StartupError(f"the {name} attention backend is not installed: {error}") from None
-    if obstacle := backend.obstacle(device, dtype, cache_dtype):
-        raise StartupError(f"the {name} attention backend {obstacle}")
+    reason = backend.unsupported_reason(device, dtype, cache_dtype)
+    if reason:
+        raise StartupError(f"the {name} attention backend {reason}")
     return backend()

@@ -1,66 +1,37 @@
-"""What a backend computes. It writes no cache, and knows nothing of pools, phases or graphs."""
+"""What a backend computes: attention, and nothing else.
+
+It rotates nothing, writes no cache, and knows nothing of pools, phases or graphs.
+"""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from minidsv4.kernels.formats import Packed
-from minidsv4.kernels.paging import PageMap
-from minidsv4.kernels.vectors import rotate
-
-
-class Reads(NamedTuple):
-    cache: Packed
-    slots: Tensor  # [rows, count] int32; -1 is nothing
-    used: Tensor | None = (
-        None  # [rows] no slot from there on is anything, so the work may follow it
-    )
-
-
-class Context(NamedTuple):
-    """Each row reads its request's positions up to `last`, or only a `window` of them. Its rows are consecutive."""
-
-    cache: Tensor  # [slots, 2, kv heads, width] keys and values
-    pages: PageMap
-    last: Tensor
-    longest: int  # the host's bound on last + 1
-    window: int | None = None
+from minidsv4.kernels.ops.attention import AttentionSplits, PagedKV, SparseKV
 
 
 class AttentionBackend(ABC):
-    """Scores are q·k / √width. A row with nothing to read gives zeros.
+    """q is [rows, heads, head_dim], and scores are q · k / √head_dim.
 
-    What a row does not read may hold NaN, and must not reach its result.
-    `sinks` [heads] is one more score, unscaled, whose value is zero. All methods run under graph capture.
+    `attn_sink`, float32 [heads], is one more score, unscaled, whose value is zero. A row with
+    nothing to read gives zeros. What a row does not read may hold NaN, and must not reach its
+    result. On a GPU no method may wait for the device.
     """
 
     @staticmethod
-    def obstacle(device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype) -> str | None:
+    def unsupported_reason(
+        device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype
+    ) -> str | None:
         """Why the backend cannot run here, if it cannot."""
         return None
 
     @abstractmethod
-    def latent(self, q: Tensor, window: Reads, selected: Reads | None, sinks: Tensor) -> Tensor:
-        """q [rows, heads, width] over entries that are key and value for every head, in one softmax."""
-
-    def rotated_latent(
-        self,
-        q: Tensor,
-        position: Tensor,
-        frequencies: Tensor,
-        window: Reads,
-        selected: Reads | None,
-        sinks: Tensor,
-    ) -> Tensor:
-        """`latent`, with q rotated by `position` and the result rotated back. It may overwrite q."""
-        return rotate(
-            self.latent(rotate(q, position, frequencies), window, selected, sinks),
-            -position,
-            frequencies,
-        )
+    def sparse_mla(
+        self, q: Tensor, window: SparseKV, selected: SparseKV | None, attn_sink: Tensor
+    ) -> AttentionSplits:
+        """DeepSeek's attention: one softmax over a row's window and its selected entries."""
 
     @abstractmethod
-    def grouped(self, q: Tensor, context: Context, sinks: Tensor | None) -> Tensor:
-        """q [rows, heads, width], of which each group of heads has its own keys and values."""
+    def grouped_query(self, q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
+        """Causal attention in which each group of heads has its own keys and values."""

@@ -1,13 +1,14 @@
 """Attention in FlashInfer.
 
-Its plans are made on the host, and a graph cannot change them. So each row is a request of its own, rows go through
-in batches of a few fixed sizes that are planned once, and only what the kernels read on the device is rewritten.
+FlashInfer plans on the host, which would wait for the device. So each row is a request of its own,
+rows go through in chunks of a few fixed sizes that are planned once, and only what the kernels
+read on the device is rewritten.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +16,17 @@ from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
-from minidsv4.attention.base import AttentionBackend, Context, Reads
+from minidsv4.attention.base import AttentionBackend
 from minidsv4.errors import StartupError
-from minidsv4.kernels.paging import lookup
-from minidsv4.kernels.vectors import read
+from minidsv4.kernels.ops.attention import AttentionSplits, PagedKV, SparseKV
+from minidsv4.kernels.ops.kv_cache import gather_entries
+from minidsv4.kernels.ops.paging import lookup_slots
+from minidsv4.kernels.sizes import next_power_of_2
 
-BATCH = 256  # bounds the staging buffer
-LATENT, EXTRA = 512, 64  # the channels of the MLA kernel's entries: key and value, and key only
-BF16 = torch.bfloat16
+MAX_CHUNK_ROWS = 256  # bounds the staging buffer
+HEAD_DIM_CKV = 512  # the MLA kernel's channels that are key and value
+HEAD_DIM_KPE = 64  # and those that are key only
+MASKED_KPE = -(2.0**12)
 
 
 @functools.cache
@@ -30,96 +34,157 @@ def _workspace() -> Tensor:
     return torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
 
 
-def _counting(end: int) -> Tensor:
+def _arange(end: int) -> Tensor:
     return torch.arange(end, dtype=torch.int32, device="cuda")
 
 
 @functools.cache
-def _latent_plan(rows: int, keys: int, heads: int, width: int) -> Any:
-    """Row r reads the entries r·keys … of a staging buffer."""
-    if width > LATENT:
+def _plan_mla(
+    num_rows: int, num_keys: int, num_heads: int, head_dim: int
+) -> BatchMLAPagedAttentionWrapper:
+    """Row r reads the `num_keys` entries from r · num_keys on of a staging buffer."""
+    if head_dim > HEAD_DIM_CKV:
         raise StartupError(
-            f"the flashinfer attention backend takes heads of up to {LATENT} channels, not {width}"
+            f"the flashinfer attention backend takes heads of up to {HEAD_DIM_CKV} channels, "
+            f"not {head_dim}"
         )
-    plan, starts = BatchMLAPagedAttentionWrapper(_workspace()), _counting(rows + 1)
-    layout = starts, starts * keys, _counting(rows * keys), torch.full_like(starts[1:], keys)
-    plan.plan(*layout, heads, LATENT, EXTRA, 1, False, width**-0.5, BF16, BF16)
-    return plan
+    qo_indptr = _arange(num_rows + 1)
+    kv_indptr = qo_indptr * num_keys
+    kv_indices = _arange(num_rows * num_keys)
+    kv_lens = torch.full_like(qo_indptr[1:], num_keys)
+    wrapper = BatchMLAPagedAttentionWrapper(_workspace())
+    wrapper.plan(
+        qo_indptr,
+        kv_indptr,
+        kv_indices,
+        kv_lens,
+        num_heads=num_heads,
+        head_dim_ckv=HEAD_DIM_CKV,
+        head_dim_kpe=HEAD_DIM_KPE,
+        page_size=1,
+        causal=False,
+        sm_scale=head_dim**-0.5,
+        q_data_type=torch.bfloat16,
+        kv_data_type=torch.bfloat16,
+    )
+    return wrapper
+
+
+@dataclass(frozen=True)
+class _PagedPlan:
+    """Row r reads the slots `kv_indices[kv_indptr[r] : kv_indptr[r + 1]]`.
+
+    Without split-KV the kernel takes its lengths from these tensors, so they can be rewritten.
+    """
+
+    wrapper: BatchPrefillWithPagedKVCacheWrapper
+    kv_indptr: Tensor
+    kv_indices: Tensor  # the last one is never read
 
 
 @functools.cache
-def _grouped_plan(
-    rows: int, longest: int, heads: int, kv_heads: int, width: int
-) -> tuple[Any, Tensor, Tensor]:
-    """Row r reads `slots[starts[r] : starts[r + 1]]`. Unsplit, the kernel takes its lengths from there."""
-    if width not in (64, 128, 256):
+def _plan_paged(
+    num_rows: int, max_keys: int, num_heads: int, num_kv_heads: int, head_dim: int
+) -> _PagedPlan:
+    if head_dim not in (64, 128, 256):
         raise StartupError(
-            f"the flashinfer attention backend takes heads of 64, 128 or 256 channels, not {width}"
+            "the flashinfer attention backend takes heads of 64, 128 or 256 channels, "
+            f"not {head_dim}"
         )
-    plan = BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend="fa2")
-    starts, slots = _counting(rows + 1), _counting(rows * longest + 1)
-    layout = _counting(rows + 1), starts, slots, torch.ones_like(starts[1:])
-    plan.plan(*layout, heads, kv_heads, width, 1, q_data_type=BF16, disable_split_kv=True)
-    return plan, starts, slots
+    qo_indptr = _arange(num_rows + 1)
+    kv_indptr = _arange(num_rows + 1)
+    kv_indices = _arange(num_rows * max_keys + 1)
+    last_page_lens = torch.ones_like(kv_indptr[1:])
+    wrapper = BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend="fa2")
+    wrapper.plan(
+        qo_indptr,
+        kv_indptr,
+        kv_indices,
+        last_page_lens,
+        num_heads,
+        num_kv_heads,
+        head_dim,
+        page_size=1,
+        q_data_type=torch.bfloat16,
+        disable_split_kv=True,
+    )
+    return _PagedPlan(wrapper, kv_indptr, kv_indices)
 
 
-def _in_batches(q: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-    """`attend` takes the indices of a batch's rows. The last row fills a batch up to a power of two."""
+def _in_chunks(q: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+    """`attend` takes the indices of a chunk's rows. The last row pads them to a power of two."""
     out = q.new_empty(q.shape)
-    for start in range(0, len(q), BATCH):
-        count = min(BATCH, len(q) - start)
-        rows = torch.arange(start, start + (1 << (count - 1).bit_length()), device=q.device).clamp_(
-            max=len(q) - 1
-        )
-        out[start : start + count] = attend(rows)[:count]
+    for start in range(0, len(q), MAX_CHUNK_ROWS):
+        count = min(MAX_CHUNK_ROWS, len(q) - start)
+        rows = torch.arange(start, start + next_power_of_2(count), device=q.device)
+        out[start : start + count] = attend(rows.clamp_(max=len(q) - 1))[:count]
     return out
+
+
+def _pad_to_ckv(x: Tensor) -> Tensor:
+    missing = HEAD_DIM_CKV - x.shape[-1]
+    return F.pad(x, (0, missing)) if missing > 0 else x
+
+
+def _add_sink(out: Tensor, lse: Tensor, attn_sink: Tensor) -> Tensor:
+    """The sink has no value, so it only takes its share of the softmax from the keys."""
+    return out * (lse - attn_sink).sigmoid()[..., None]
 
 
 class FlashInferBackend(AttentionBackend):
     @staticmethod
-    def obstacle(device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype) -> str | None:
+    def unsupported_reason(
+        device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype
+    ) -> str | None:
         if device.type != "cuda":
             return "needs a CUDA device"
-        return None if dtype == cache_dtype == BF16 else "computes in bfloat16 only, not in float32"
+        if not dtype == cache_dtype == torch.bfloat16:
+            return "computes in bfloat16 only, not in float32"
+        return None
 
-    def latent(self, q: Tensor, window: Reads, selected: Reads | None, sinks: Tensor) -> Tensor:
-        (_, heads, width), reads = q.shape, [window, selected] if selected else [window]
-
-        def widened(x: Tensor) -> Tensor:
-            return F.pad(x, (0, LATENT - width)) if width < LATENT else x
+    def sparse_mla(
+        self, q: Tensor, window: SparseKV, selected: SparseKV | None, attn_sink: Tensor
+    ) -> AttentionSplits:
+        _, num_heads, head_dim = q.shape
+        sources = [window, selected] if selected else [window]
 
         def attend(rows: Tensor) -> Tensor:
-            entries = widened(torch.cat([read(r.slots[rows], r.cache, BF16) for r in reads], 1))
-            # The kernel has no mask. An absent entry is zero, and its key-only channels sink its score.
-            absent = torch.cat([r.slots[rows] < 0 for r in reads], 1)
-            penalty = (absent.to(BF16) * -(2.0**12)).view(-1, 1, 1).repeat(1, 1, EXTRA)
-            queries = widened(q[rows]), q.new_ones(len(rows), heads, EXTRA)
-            plan = _latent_plan(len(rows), absent.shape[1], heads, width)
-            out, log_mass = plan.run(
-                *queries,
-                entries.view(-1, 1, LATENT),
-                penalty,
-                return_lse=True,
-                return_lse_base_on_e=True,
+            gathered = [gather_entries(kv.slots[rows], kv.cache, q.dtype) for kv in sources]
+            ckv = _pad_to_ckv(torch.cat(gathered, 1)).view(-1, 1, HEAD_DIM_CKV)
+            # The kernel has no mask. A masked entry is zero, and its key-only channels, against a
+            # query of ones, push its score far below any other.
+            is_masked = torch.cat([kv.slots[rows] < 0 for kv in sources], 1)
+            kpe = (is_masked.to(q.dtype) * MASKED_KPE).view(-1, 1, 1).repeat(1, 1, HEAD_DIM_KPE)
+            q_nope = _pad_to_ckv(q[rows])
+            q_pe = q.new_ones(len(rows), num_heads, HEAD_DIM_KPE)
+
+            wrapper = _plan_mla(len(rows), is_masked.shape[1], num_heads, head_dim)
+            out, lse = wrapper.run(
+                q_nope, q_pe, ckv, kpe, return_lse=True, return_lse_base_on_e=True
             )
-            return out[..., :width] * (log_mass - sinks).sigmoid()[..., None]
+            return _add_sink(out[..., :head_dim], lse, attn_sink)
 
-        return _in_batches(q, attend)
+        return AttentionSplits(_in_chunks(q, attend)[:, :, None])
 
-    def grouped(self, q: Tensor, context: Context, sinks: Tensor | None) -> Tensor:
-        cache, pages, last, longest, window = context
-        most = window or pages.table.shape[1] * pages.size
-        back = torch.arange(min(most, longest), device=q.device)
+    def grouped_query(self, q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
+        _, num_heads, head_dim = q.shape
+        num_kv_heads = kv.cache.shape[2]
+        max_keys = kv.window or kv.page_table.pages.shape[1] * kv.page_table.page_size
+        distances = torch.arange(min(max_keys, kv.shape.max_seq_len), device=q.device)
 
         def attend(rows: Tensor) -> Tensor:
-            plan, starts, slots = _grouped_plan(len(rows), most, q.shape[1], *cache.shape[2:])
-            wanted = lookup(last[rows, None] - back, pages[rows])
-            ends = (wanted >= 0).flatten().cumsum(0).view(wanted.shape)
-            slots[torch.where(wanted >= 0, ends - 1, -1)] = wanted
-            starts[1:] = ends[:, -1]
-            out, log2_mass = plan.run(q[rows], cache[:, :, None], return_lse=True)
-            if sinks is not None:
-                out = out * (log2_mass * math.log(2) - sinks).sigmoid()[..., None]
-            return out.masked_fill_(starts.diff()[:, None, None] == 0, 0)
+            plan = _plan_paged(len(rows), max_keys, num_heads, num_kv_heads, head_dim)
+            slots = lookup_slots(kv.positions[rows, None] - distances, kv.page_table[rows])
+            # Pack the real slots together. The others all land in the spare last place.
+            is_real = slots >= 0
+            ends = is_real.flatten().cumsum(0).view(slots.shape)
+            plan.kv_indices[torch.where(is_real, ends - 1, -1)] = slots
+            plan.kv_indptr[1:] = ends[:, -1]
 
-        return _in_batches(q, attend)
+            out, lse_base_2 = plan.wrapper.run(q[rows], kv.cache[:, :, None], return_lse=True)
+            if attn_sink is not None:
+                out = _add_sink(out, lse_base_2 * math.log(2), attn_sink)
+            has_no_keys = plan.kv_indptr.diff() == 0
+            return out.masked_fill_(has_no_keys[:, None, None], 0)
+
+        return _in_chunks(q, attend)

@@ -15,16 +15,20 @@ class GroupedQueryConfig(ModelConfig):
     @model_validator(mode="before")
     @classmethod
     def _fill_defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        rope = section(raw, "rope_parameters") | (scaling := section(raw, "rope_scaling"))
+        # transformers has spelled the rotary settings in several ways.
+        scaling = section(raw, "rope_scaling")
+        rope = section(raw, "rope_parameters") | scaling
         rope["rope_type"] = scaling.get("rope_type") or rope.get("type") or rope.get("rope_type")
-        heads, width = raw.get("num_attention_heads"), raw.get("hidden_size")
-        derived = {
-            "num_key_value_heads": heads,
-            "yarn": rope if rope["rope_type"] == "yarn" else None,
-        }
-        if isinstance(heads, int) and isinstance(width, int) and heads > 0:
-            derived["head_dim"] = width // heads
-        return derived | {key: value for key, value in (raw | rope).items() if value is not None}
+
+        num_heads = raw.get("num_attention_heads")
+        hidden_size = raw.get("hidden_size")
+        defaults = {"num_key_value_heads": num_heads}
+        if rope["rope_type"] == "yarn":
+            defaults["yarn"] = rope
+        if isinstance(num_heads, int) and isinstance(hidden_size, int) and num_heads > 0:
+            defaults["head_dim"] = hidden_size // num_heads
+        given = {key: value for key, value in (raw | rope).items() if value is not None}
+        return defaults | given
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -32,7 +36,8 @@ class GroupedQueryConfig(ModelConfig):
             raise ValueError("num_key_value_heads must divide num_attention_heads")
         return self
 
-    def window(self, layer: int) -> int | None:
+    def window(self, layer_id: int) -> int | None:
+        """None for a layer that attends to the whole context."""
         return None
 
 
@@ -41,7 +46,7 @@ class LlamaConfig(GroupedQueryConfig):
     rope_type: Literal["default"] = "default"
 
     @property
-    def divided(self) -> list[int]:
+    def sharded_sizes(self) -> list[int]:
         return [self.vocab_size, self.num_key_value_heads, self.intermediate_size]
 
 
@@ -76,9 +81,9 @@ class GptOssConfig(GroupedQueryConfig):
             raise ValueError("MXFP4 needs a hidden_size and an intermediate_size that 32 divides")
         return self
 
-    def window(self, layer: int) -> int | None:
-        return self.sliding_window if self.layer_types[layer] == "sliding_attention" else None
+    def window(self, layer_id: int) -> int | None:
+        return self.sliding_window if self.layer_types[layer_id] == "sliding_attention" else None
 
     @property
-    def divided(self) -> list[int]:
+    def sharded_sizes(self) -> list[int]:
         return [self.vocab_size, self.num_key_value_heads, self.num_local_experts]

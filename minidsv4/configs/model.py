@@ -9,7 +9,9 @@ from minidsv4.errors import StartupError
 
 
 def section(raw: dict[str, Any], name: str) -> dict[str, Any]:
-    if not isinstance(found := raw.get(name) or {}, dict):
+    """An optional nested object of `config.json`."""
+    found = raw.get(name) or {}
+    if not isinstance(found, dict):
         raise StartupError(f"{name} in config.json is not an object")
     return found
 
@@ -30,16 +32,17 @@ class ModelConfig(BaseModel):
     attention_bias: Literal[False] = False
     tie_word_embeddings: bool = False
     eos_token_id: list[int] = []
-    default_temperature: NonNegativeFloat = (
-        1.0  # this project's own key: for HTTP requests that give none
-    )
+    # This project's own key, for HTTP requests that give no temperature.
+    default_temperature: NonNegativeFloat = 1.0
 
     @field_validator("eos_token_id", mode="before")
     @classmethod
-    def _listed(cls, value: Any) -> Any:
-        return [value] if isinstance(value, int) else value or []
+    def _as_list(cls, value: Any) -> Any:
+        if isinstance(value, int):
+            return [value]
+        return value or []
 
-    def gpu_obstacle(self, capability: tuple[int, int]) -> str | None:
+    def gpu_unsupported_reason(self, capability: tuple[int, int]) -> str | None:
         """Why the kernels cannot run the model, if they cannot."""
         return None
 
@@ -48,27 +51,26 @@ class ModelConfig(BaseModel):
         return False
 
     @property
-    def page_multiple(self) -> int:
+    def page_size_multiple(self) -> int:
         """What the tokens of a cache page must be a multiple of."""
         return 1
 
     @property
-    def table_bytes(self) -> int:
-        """Of the tables that are only looked up, and so may stay in host memory."""
+    def engram_table_bytes(self) -> int:
+        """These tables are only looked up, and so may stay in host memory."""
         return 0
 
     @property
     @abstractmethod
-    def divided(self) -> list[int]:
+    def sharded_sizes(self) -> list[int]:
         """The counts of what ranks share out equally."""
 
     @property
-    def rank_counts(self) -> list[int]:
-        return [
-            size
-            for size in range(1, min(self.divided) + 1)
-            if not any(count % size for count in self.divided)
-        ]
+    def tensor_parallel_sizes(self) -> list[int]:
+        """The numbers of ranks that the model can be sharded over."""
+        sizes = self.sharded_sizes
+        candidates = range(1, min(sizes) + 1)
+        return [ranks for ranks in candidates if all(size % ranks == 0 for size in sizes)]
 
 
 class Yarn(BaseModel):

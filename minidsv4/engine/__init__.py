@@ -1,1 +1,1 @@
-"""Scheduler, step planning, runner, CUDA graphs and sampler: token ids in, token ids out."""
+"""Token ids in, token ids out. The step loop is here; `startup/` builds it, `sampling/` ends it."""

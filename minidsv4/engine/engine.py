@@ -1,31 +1,27 @@
-"""The loop: launch a step, then take in the results of the one before it."""
+"""The loop: launch a step, and meanwhile take in the results of the one before it."""
 
 import hashlib
-import logging
 import random
 import secrets
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from minidsv4.configs.files import checked_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
-from minidsv4.engine.capacity import choose_load
-from minidsv4.engine.cluster import choose_device, join
-from minidsv4.engine.grammar import Grammars, advance
-from minidsv4.engine.loading import load
-from minidsv4.engine.plan import check_memory
-from minidsv4.engine.request import Limits, Logprobs, Output, Request
+from minidsv4.engine.outputs import Limits, Output
+from minidsv4.engine.postprocess import apply_results
+from minidsv4.engine.request import Request
+from minidsv4.engine.runner import StepOutput
+from minidsv4.engine.sampling.grammar import Grammars
 from minidsv4.engine.scheduler import Scheduler
-from minidsv4.engine.setup import build_budget, build_runner
+from minidsv4.engine.startup.build import build_runner
+from minidsv4.engine.startup.cluster import choose_device, join_ranks
+from minidsv4.engine.startup.warmup import create_budget
 from minidsv4.engine.step import Step
 from minidsv4.engine.transfer import Download
-from minidsv4.errors import StartupError
-from minidsv4.mem_cache.manager import CacheManager
-
-log = logging.getLogger(__name__)
+from minidsv4.mem_cache.manager import KVCacheManager
 
 
 @dataclass
@@ -38,6 +34,12 @@ class Counters:
     accepted_tokens: int = 0
 
 
+@dataclass(frozen=True)
+class LaunchedStep:
+    step: Step
+    output: Download[StepOutput]
+
+
 class Engine:
     """Not thread-safe. Stop strings are the caller's job, since the engine knows no text.
 
@@ -45,45 +47,27 @@ class Engine:
     """
 
     def __init__(self, options: EngineOptions) -> None:
-        self.options, self.config, device = options, checked_config(options), choose_device(options)
-        self.tp = join(options, device)
-        try:
-            loaded = load(
-                options, self.config, device, self.tp, check_memory(options, self.config, device)
-            )
-            most = choose_load(options, device, loaded)
-            self.runner, capacity = build_runner(options, loaded, most, device, self.tp)
-        except torch.OutOfMemoryError:
-            gib = torch.cuda.mem_get_info()[1] / 2**30
-            raise StartupError(
-                f"the model, one step and the KV pool do not fit this GPU's {gib:.0f} GiB"
-            ) from None
-        self.limits = Limits(self.config.vocab_size, min(most.length, capacity))
-        self.cache = CacheManager(self.runner.pool, most.requests, options.enable_prefix_caching)
-        self.budget = build_budget(options, self.runner, most)
-        self.scheduler = Scheduler(
-            self.cache, most.rows, options.decoder_replay != "off", self.budget
-        )
+        self.options = options
+        self.config = checked_config(options)
+        device = choose_device(options)
+        self.tp = join_ranks(options, device)
+        self.runner, capacity = build_runner(options, self.config, device, self.tp)
+        self.model = self.runner.stages.model
+        self.pool = self.runner.stages.pool
+        self.limits = Limits(self.config.vocab_size, capacity.max_model_len)
+
+        self.cache = KVCacheManager(self.pool, capacity.max_requests, options.enable_prefix_caching)
+        self.budget = create_budget(options, self.runner, capacity)
+        replay_enabled = options.decoder_replay != "off"
+        self.scheduler = Scheduler(self.cache, capacity.max_rows, replay_enabled, self.budget)
         self.grammars = Grammars(options.tokenizer or options.model, self.config)
-        self.overlap = device.type == "cuda"  # a CPU has nothing to do meanwhile
+
         self.requests: dict[int, Request] = {}
-        self.launched: tuple[Step, Download] | None = None
-        self.counters, self.seeds = (
-            Counters(),
-            random.Random(self.tp.broadcast_message(secrets.token_bytes(32), bytes)),
-        )
-        log.info(
-            "%s on %s, %s attention, replay %s, DSpark %s; max-model-len %d, max-num-seqs %d, "
-            "max-num-batched-tokens %d, %d tokens of KV cache",
-            *(
-                self.config.model_type,
-                device,
-                loaded.backend,
-                options.decoder_replay,
-                "on" if most.block else "off",
-            ),
-            *(self.limits.max_model_len, most.requests, most.rows, capacity),
-        )
+        self.launched: LaunchedStep | None = None
+        self.overlap = device.type == "cuda"  # a CPU has nothing else to do while its step runs
+        self.counters = Counters()
+        # For requests without a seed. All ranks must draw the same.
+        self.seeds = random.Random(self.tp.broadcast_message(secrets.token_bytes(32), bytes))
 
     @property
     def busy(self) -> bool:
@@ -92,88 +76,76 @@ class Engine:
     def add(
         self, request_id: int, prompt: list[int], params: SamplingParams, choice: int = 0
     ) -> None:
-        """`choice` tells apart the answers to one prompt under one seed."""
+        """`choice` tells apart the `n` answers to one prompt under one seed."""
         self.limits.check(prompt, params)
-        seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
-        key = int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) >> 1
-        limit = (
-            self.limits.max_model_len
-            if params.max_tokens is None
-            else len(prompt) + params.max_tokens
-        )
-        stops = frozenset(
-            params.stop_token_ids + ([] if params.ignore_eos else self.config.eos_token_id)
-        )
-        scored = min(params.prompt_logprobs_from or len(prompt), len(prompt))
-        start = self.runner.model.replay_start(self.options.decoder_replay, scored)
+        max_num_tokens = self.limits.max_model_len
+        if params.max_tokens is not None:
+            max_num_tokens = len(prompt) + params.max_tokens
+        eos_token_ids = [] if params.ignore_eos else self.config.eos_token_id
+        # Logits are needed for this token and all later ones, as if the prompt ended here.
+        first_scored_token = min(params.prompt_logprobs_from or len(prompt), len(prompt))
         request = Request(
-            request_id, list(prompt), params, len(prompt), limit, stops, key, start, scored
+            id=request_id,
+            token_ids=list(prompt),
+            params=params,
+            num_prompt_tokens=len(prompt),
+            max_num_tokens=max_num_tokens,
+            stop_token_ids=frozenset(params.stop_token_ids + eos_token_ids),
+            noise_seed=self._noise_seed(params.seed, choice),
+            replay_start=self.model.replay_start(self.options.decoder_replay, first_scored_token),
+            next_scored_token=first_scored_token,
+            matcher=None if params.grammar is None else self.grammars.matcher(params.grammar),
         )
-        request.matcher = None if params.grammar is None else self.grammars.matcher(params.grammar)
         self.requests[request_id] = request
         self.scheduler.waiting.append(request)
 
     def abort(self, request_id: int) -> None:
-        if request := self.requests.pop(request_id, None):
+        request = self.requests.pop(request_id, None)
+        if request:
             self.scheduler.remove(request)
 
     @torch.no_grad()
     def step(self) -> list[Output]:
-        if not (step := self.scheduler.plan()):
+        """On a GPU, the outputs are those of the step that the previous call launched."""
+        step = self.scheduler.schedule()
+        if step is None:
             return self._collect()
-        final, worth = self.runner.forward(step)
+        forward = self.runner.forward(step)
+        # This comes before sampling, because a grammar's mask depends on the previous token.
         outputs = self._collect()
-        results = self.runner.sampler(step, final)
-        self.launched = step, Download(results if worth is None else results | {"worth": worth})
-        return outputs if self.overlap else outputs + self._collect()
-
-    def _collect(self) -> list[Output]:
-        if not self.launched:
-            return []
-        (step, download), self.launched = self.launched, None
-        results = download.lists()
-        self._count(step, results)
-        outputs, scored = [], 0
-        for span, (first, kept) in zip(step.spans, results["kept"], strict=True):
-            request, scored = span.request, scored + len(span.scored)
-            if request not in self.scheduler.running:
-                continue
-            output, top = Output(request.id, request.cached_tokens or 0), request.params.logprobs
-            output.prompt_logprobs = _logprobs(
-                results, "prompt", range(scored - len(span.scored), scored), top
-            )
-            if kept and len(request.tokens) == request.limit:  # no tokens were asked for
-                output.finish_reason = "length"
-            for index in range(first, first + kept):
-                if not output.finish_reason:
-                    output.tokens.append(results["tokens"][index])
-                    output.finish_reason = request.append(output.tokens[-1])
-            if request.matcher and (error := advance(request.matcher, output.tokens)):
-                output.finish_reason, output.error = "stop", error
-            if top is not None:
-                output.logprobs = _logprobs(
-                    results, "sampled", range(first, first + len(output.tokens)), top
-                )
-            request.in_flight -= span.most
-            self.scheduler.confirm(
-                request, request.length + span.rows - span.sampled + len(output.tokens)
-            )
-            if output.finish_reason:
-                self.abort(request.id)
-            if output.tokens or output.prompt_logprobs or output.finish_reason:
-                outputs.append(output)
+        self.launched = LaunchedStep(step, self.runner.sample(step, forward))
+        if not self.overlap:
+            outputs += self._collect()
         return outputs
 
-    def _count(self, step: Step, results: dict[str, Any]) -> None:
+    def _collect(self) -> list[Output]:
+        """Wait for the launched step, and apply its results."""
+        if self.launched is None:
+            return []
+        step = self.launched.step
+        result = self.launched.output.wait()
+        self.launched = None
+        self._count(step, result)
+        outputs = apply_results(step, result.sampled, self.scheduler)
+        for output in outputs:
+            if output.finish_reason:
+                self.abort(output.request_id)
+        return outputs
+
+    def _count(self, step: Step, result: StepOutput) -> None:
         self.counters.steps += 1
-        self.counters.rows_skipped_by_replay += step.rows - step.replay_rows
-        if self.budget and step.proposals:
-            accepted = sum(kept - 1 for _, kept in results["kept"][: len(step.decodes)])
-            self.budget.observe(results["worth"], step.proposals, accepted)
-            self.counters.drafts += len(step.decodes)
-            self.counters.accepted_tokens += accepted
+        self.counters.rows_skipped_by_replay += step.num_rows - step.num_replay_rows
+        if self.budget and result.survival is not None:
+            num_decodes = len(step.decodes)
+            num_kept = int(result.sampled.kept[:num_decodes, 1].sum())
+            num_accepted = num_kept - num_decodes  # each also keeps one token of the model's own
+            self.budget.observe(result.survival.tolist(), step.num_proposals, num_accepted)
+            self.counters.drafts += num_decodes
+            self.counters.accepted_tokens += num_accepted
 
-
-def _logprobs(results: dict[str, Any], kind: str, rows: range, top: int | None) -> list[Logprobs]:
-    scores = ((results[kind][row], results[f"{kind}_top"][row][: top or 0]) for row in rows)
-    return [Logprobs(own, list(zip(tokens, best, strict=False))) for (own, *best), tokens in scores]
+    def _noise_seed(self, seed: int | None, choice: int) -> int:
+        """63 bits, whatever integer the user gave."""
+        if seed is None:
+            seed = self.seeds.getrandbits(64)
+        digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
+        return int.from_bytes(digest[:8]) >> 1

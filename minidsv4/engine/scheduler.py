@@ -4,128 +4,173 @@ from collections import deque
 
 from minidsv4.engine.request import Request
 from minidsv4.engine.step import Span, Step
-from minidsv4.mem_cache.manager import CacheManager, Lease
+from minidsv4.mem_cache.manager import Allocation, KVCacheManager
 from minidsv4.speculative.budget import RowBudget
 
 
 class Scheduler:
-    """First come, first served: decodes, then their proposals, then prefill chunks, in one budget of rows."""
+    """First come, first served, in one budget of rows: decodes, their proposals, then prefills."""
 
     def __init__(
-        self, cache: CacheManager, max_rows: int, replays: bool, budget: RowBudget | None
+        self, cache: KVCacheManager, max_rows: int, replay_enabled: bool, budget: RowBudget | None
     ) -> None:
-        self.cache, self.max_rows, self.replays, self.budget = cache, max_rows, replays, budget
+        self.cache = cache
+        self.max_rows = max_rows
+        self.replay_enabled = replay_enabled
+        self.budget = budget
+        self.block_size = budget.block_size if budget else 0  # the most proposals of one request
         self.waiting: deque[Request] = deque()
-        self.running: dict[Request, Lease] = {}  # oldest first
+        self.running: dict[Request, Allocation] = {}  # oldest first
         self.preemptions = 0
 
-    def plan(self) -> Step | None:
+    def schedule(self) -> Step | None:
         """A request that finds no page sits out. Only when all do is the youngest preempted."""
-        while (
-            not (step := self._plan())
-            and self.running
-            and not any(r.in_flight for r in self.running)
-        ):
+        while True:
+            step = self._try_schedule()
+            pages_may_come = any(request.num_in_flight for request in self.running)
+            if step or pages_may_come or not self.running:
+                return step
             self.preempt(next(reversed(self.running)))
-        return step
 
     def preempt(self, request: Request) -> None:
-        """It must have nothing in flight. It resumes as a prefill of all its tokens."""
+        """It will resume as a prefill of all its tokens."""
+        assert not request.num_in_flight
         self.remove(request)
         self.waiting.appendleft(request)
         self.preemptions += 1
 
-    def confirm(self, request: Request, length: int) -> None:
-        request.length = length
-        self.cache.confirm(self.running[request], request.tokens, request.page_keys, length)
+    def confirm(self, span: Span, num_new_tokens: int) -> None:
+        """The span has run, and its request has taken so many of its sampled tokens."""
+        request = span.request
+        request.num_in_flight -= span.max_advance
+        request.num_computed_tokens += span.num_rows - span.num_sampled + num_new_tokens
+        allocation = self.running[request]
+        seq_len = request.num_computed_tokens
+        self.cache.confirm(allocation, request.token_ids, request.page_hashes, seq_len)
 
     def remove(self, request: Request) -> None:
-        """A launched step may still use its pages: their next owner's step comes later on the same stream."""
-        if lease := self.running.pop(request, None):
-            self.cache.release(lease)
+        """A launched step may still use its pages, but their next owner's step runs after it."""
+        if request in self.running:
+            self.cache.release(self.running.pop(request))
         else:
             self.waiting.remove(request)
 
-    def _plan(self) -> Step | None:
-        block = self.budget.block if self.budget else 0
-        decoding, prefilling, starved = [], deque[Request](), False
-        for request, lease in self.running.items():
-            start = request.length + request.in_flight
-            if start < request.prefill_end:
-                prefilling.append(request)
-            elif len(request.tokens) + bool(request.in_flight) < request.limit:
-                if self.cache.reserve(lease, min(start + 1 + block, request.limit)):
-                    decoding.append(request)
-                else:
-                    starved = True
-        room = self.max_rows - len(decoding)
-        proposals = min(self.budget.choose(len(decoding)), room) if self.budget and decoding else 0
-        decodes = [Span(r, self.running[r].line, most=1 + min(proposals, block)) for r in decoding]
-        room -= proposals
+    def _try_schedule(self) -> Step | None:
+        decoding = [request for request in self.running if _needs_decode(request)]
+        ready = [request for request in decoding if self._reserve_decode(request)]
+        room = self.max_rows - len(ready)
+        num_proposals = 0
+        if self.budget and ready:
+            num_proposals = min(self.budget.choose(len(ready)), room)
+        max_advance = 1 + min(num_proposals, self.block_size)
+        decodes = [
+            Span(request, self.running[request].request_index, max_advance=max_advance)
+            for request in ready
+        ]
+        # A newcomer must not take the pages that a running request is waiting for.
+        may_admit = len(ready) == len(decoding)
+        prefills = self._schedule_prefills(room - num_proposals, may_admit)
+        if not decodes and not prefills:
+            return None
+        return self._commit(decodes, prefills, num_proposals)
 
-        prefills: list[Span] = []
-        while room and (
-            next_up := prefilling.popleft()
-            if prefilling
-            else None
-            if starved
-            else self._admit(room)
-        ):
-            if not (span := self._chunk(next_up, room)):
+    def _reserve_decode(self, request: Request) -> bool:
+        end = request.num_scheduled_tokens + 1 + self.block_size
+        return self.cache.reserve(self.running[request], min(end, request.max_num_tokens))
+
+    def _schedule_prefills(self, room: int, may_admit: bool) -> list[Span]:
+        prefilling = deque(request for request in self.running if _needs_prefill(request))
+        spans = []
+        while room:
+            if not prefilling and may_admit:
+                prefilling.extend(self._admit(room))
+            span = self._next_chunk(prefilling.popleft(), room) if prefilling else None
+            if span is None:
                 break
-            prefills.append(span)
-            room -= span.rows
-        if not (spans := decodes + prefills):
-            return None
+            spans.append(span)
+            room -= span.num_rows
+        return spans
 
-        admitted, new_pages = [], []
-        for span in spans:
-            lease = self.running[span.request]
-            if span.request.length == lease.hit and not span.request.in_flight:
-                admitted.append(span.request)
-            span.request.in_flight += span.most
-            new_pages += lease.unsent
-            lease.unsent.clear()
-        longest = max(span.request.length + span.request.in_flight for span in spans)
-        return Step(decodes, prefills, proposals, longest, admitted, new_pages)
-
-    def _admit(self, room: int) -> Request | None:
+    def _admit(self, room: int) -> list[Request]:
+        """The first waiting request, if there is one and it gets its pages."""
         if not self.waiting:
-            return None
+            return []
         request = self.waiting[0]
-        hit_limit = len(request.tokens) - 1
-        if self.replays:  # entries after the cut exist only from their writer's replay start on
-            hit_limit = min(hit_limit, request.replay_start)
-        if request.next_scored < request.prompt_length:
-            hit_limit = min(hit_limit, request.next_scored - 1)
-        # A spare page for each running request keeps a newcomer from being preempted at once.
-        lease = self.cache.admit(
-            request.tokens, request.page_keys, hit_limit, len(self.running), room
+        allocation = self.cache.admit(
+            request.token_ids,
+            request.page_hashes,
+            max_hit=self._max_hit(request),
+            spare_pages=len(self.running),  # or the newcomer would be preempted at once
+            first_chunk=room,
         )
-        if not lease:
-            return None
-        self.running[self.waiting.popleft()] = lease
-        request.length, request.prefill_end = lease.hit, len(request.tokens)
-        if request.cached_tokens is None:
-            request.cached_tokens = lease.hit
-        return request
+        if allocation is None:
+            return []
+        self.running[self.waiting.popleft()] = allocation
+        request.num_computed_tokens = allocation.num_cached_tokens
+        request.prefill_end = len(request.token_ids)
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = allocation.num_cached_tokens
+        return [request]
 
-    def _chunk(self, request: Request, room: int) -> Span | None:
-        start, lease = request.length + request.in_flight, self.running[request]
-        rows = min(request.prefill_end - start, room)
-        if not self.cache.reserve(lease, start + rows):
+    def _max_hit(self, request: Request) -> int:
+        max_hit = len(request.token_ids) - 1  # a row must be left to run
+        if self.replay_enabled:
+            # Entries after the cut exist only from their writer's replay start on, so a request
+            # must write those that it reads itself.
+            max_hit = min(max_hit, request.replay_start)
+        if request.next_scored_token < request.num_prompt_tokens:
+            max_hit = min(max_hit, request.next_scored_token - 1)
+        return max_hit
+
+    def _next_chunk(self, request: Request, room: int) -> Span | None:
+        allocation = self.running[request]
+        start = request.num_scheduled_tokens
+        end = min(request.prefill_end, start + room)
+        if not self.cache.reserve(allocation, end):
             return None
-        scored = range(
-            request.next_scored - 1 - start, min(rows, request.prompt_length - 1 - start)
-        )
-        request.next_scored += len(scored)
-        skipped = min(max(request.replay_start - start, 0), rows)
+        num_rows = end - start
+        num_skipped = min(max(request.replay_start - start, 0), num_rows)
+        num_sampled = int(end == request.prefill_end)
+        # The row at position p scores the token at p + 1.
+        first_scored = request.next_scored_token - 1
+        scored_rows = range(first_scored - start, min(end, request.num_prompt_tokens - 1) - start)
+        request.next_scored_token += len(scored_rows)
+
+        assert num_skipped + num_sampled <= num_rows, "a sampled row must be a replay row"
+        assert not scored_rows or scored_rows.start >= num_skipped, "so must a scored row"
         return Span(
-            request,
-            lease.line,
-            rows,
-            skipped,
-            int(start + rows == request.prefill_end),
-            scored,
-            rows,
+            request=request,
+            request_index=allocation.request_index,
+            num_rows=num_rows,
+            num_skipped=num_skipped,
+            num_sampled=num_sampled,
+            scored_rows=scored_rows,
+            max_advance=num_rows,
         )
+
+    def _commit(self, decodes: list[Span], prefills: list[Span], num_proposals: int) -> Step:
+        """Count the spans as in flight, and gather what the device has yet to be told."""
+        admitted = [
+            span
+            for span in prefills
+            if span.request.num_scheduled_tokens == self.running[span.request].num_cached_tokens
+        ]
+        page_updates = []
+        max_seq_len = 0
+        for span in decodes + prefills:
+            span.request.num_in_flight += span.max_advance
+            max_seq_len = max(max_seq_len, span.request.num_scheduled_tokens)
+            allocation = self.running[span.request]
+            page_updates += allocation.unsent
+            allocation.unsent.clear()
+        return Step(decodes, prefills, num_proposals, max_seq_len, admitted, page_updates)
+
+
+def _needs_prefill(request: Request) -> bool:
+    return request.num_scheduled_tokens < request.prefill_end
+
+
+def _needs_decode(request: Request) -> bool:
+    """Not if the step in flight, which yields at least one token, reaches the length limit."""
+    min_num_tokens = len(request.token_ids) + (1 if request.num_in_flight else 0)
+    return not _needs_prefill(request) and min_num_tokens < request.max_num_tokens

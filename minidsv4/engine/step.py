@@ -1,56 +1,100 @@
 """The host's plan for one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from minidsv4.batch import BatchShape
+from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.request import Request
+from minidsv4.mem_cache.translator import SINK, PageUpdate
 
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive rows of one request. They start at its length on the device, which the host may not know."""
+    """Consecutive rows of one request.
+
+    They start at the request's `seq_len` on the device, which the host may not know yet. The
+    defaults describe a decode.
+    """
 
     request: Request
-    line: int
-    rows: int = 1  # for a decode, before the device adds proposals
-    skipped: int = 0  # how many of the first rows lie before the replay start
-    sampled: int = 1  # how many of the last rows yield a token
-    scored: range = range(0)  # the rows whose next token's logprob is wanted
-    most: int = 1  # the length grows by at most this
+    request_index: int
+    num_rows: int = 1  # for a decode, before the device adds its proposals
+    num_skipped: int = 0  # so many of the first rows lie before the replay start
+    num_sampled: int = 1  # so many of the last rows yield a token
+    scored_rows: range = range(0)  # those whose next prompt token's logprob is wanted
+    max_advance: int = 1  # the `seq_len` grows by at most this
 
 
 @dataclass(frozen=True)
 class Step:
     decodes: list[Span]
     prefills: list[Span]
-    proposals: int  # rows that the decodes share out on the device
-    longest: int  # no row's context is longer
-    admitted: list[Request]
-    new_pages: list[tuple[int, int, int, int]]  # (space, line, index, page)
+    num_proposals: int  # further rows, which the decodes share out on the device
+    max_seq_len: int  # no row's context is longer
+    admitted: list[Span] = field(default_factory=list)  # prefills that are new to the device
+    page_updates: list[PageUpdate] = field(default_factory=list)
 
     @cached_property
     def spans(self) -> list[Span]:
         return self.decodes + self.prefills
 
     @cached_property
-    def rows(self) -> int:
-        return self.proposals + sum(span.rows for span in self.spans)
+    def num_rows(self) -> int:
+        return self.num_proposals + sum(span.num_rows for span in self.spans)
 
     @cached_property
-    def replay_rows(self) -> int:
-        return self.rows - sum(span.skipped for span in self.prefills)
+    def num_replay_rows(self) -> int:
+        """The rows from their request's replay start on."""
+        return self.num_rows - sum(span.num_skipped for span in self.prefills)
 
     @property
     def uses_replay_batch(self) -> bool:
-        """The one replay decision. The later layers, the cut's KV write, DSpark and the graphs only read it."""
-        return self.replay_rows < self.rows
+        """The one replay decision: whether fewer than all rows go on after the cut.
 
-    def wanted_rows(self) -> tuple[list[int], list[int]]:
-        """Among the replay rows: those that yield a token, and those whose next token is scored."""
-        end = len(self.decodes) + self.proposals
-        sampled, scored = list(range(end)), []
+        It is made here alone. The model, DSpark and the graphs are handed this value.
+        """
+        return self.num_replay_rows < self.num_rows
+
+    @property
+    def shape(self) -> BatchShape:
+        """Of the batch of all rows."""
+        return self._shape(self.num_rows, [span.num_rows for span in self.spans])
+
+    @property
+    def replay_shape(self) -> BatchShape:
+        query_lens = [span.num_rows - span.num_skipped for span in self.spans]
+        return self._shape(self.num_replay_rows, query_lens)
+
+    def _shape(self, num_rows: int, query_lens: list[int]) -> BatchShape:
+        if self.num_proposals:  # only the device knows whose they are
+            return BatchShape(num_rows, self.max_seq_len)
+        return BatchShape(num_rows, self.max_seq_len, tuple(n for n in query_lens if n))
+
+    def sampled_and_scored_rows(self) -> tuple[list[int], list[int]]:
+        """Indices among the replay rows: of those that yield a token, and those that are scored."""
+        end = len(self.decodes) + self.num_proposals
+        sampled = list(range(end))
+        scored = []
         for span in self.prefills:
-            end += span.rows - span.skipped
-            sampled += range(end - span.sampled, end)
-            scored += [end - span.rows + row for row in span.scored]
+            end += span.num_rows - span.num_skipped
+            sampled += range(end - span.num_sampled, end)
+            scored += [end - span.num_rows + row for row in span.scored_rows]
         return sampled, scored
+
+
+def dummy_step(num_rows: int, max_seq_len: int, num_skipped: int = 0) -> Step:
+    """For warm-up and capture. Its rows belong to the sink's request, so they write to no page."""
+    request = Request(
+        id=-1,
+        token_ids=[],
+        params=SamplingParams(),
+        num_prompt_tokens=0,
+        max_num_tokens=0,
+        stop_token_ids=frozenset(),
+        noise_seed=0,
+        replay_start=0,
+        next_scored_token=0,
+    )
+    span = Span(request, SINK, num_rows, num_skipped, num_sampled=0)
+    return Step(decodes=[], prefills=[span], num_proposals=0, max_seq_len=max_seq_len)

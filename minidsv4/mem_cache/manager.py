@@ -5,153 +5,177 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 
-from minidsv4.mem_cache.pages import PageAllocator
+from minidsv4.kernels.sizes import cdiv
+from minidsv4.mem_cache.allocator import PageAllocator
 from minidsv4.mem_cache.pools import BaseSWAKVPool
-from minidsv4.mem_cache.translator import Space
+from minidsv4.mem_cache.translator import SINK, PageUpdate, Space
 
 
 @dataclass(eq=False)
-class Lease:
-    """One running request's share of the cache."""
+class Allocation:
+    """One running request's share of the cache. Its page i holds positions from i · page_size."""
 
-    line: int  # in the page tables
-    hit: int  # tokens that it found cached
-    pages: dict[Space, dict[int, int]]  # index in the request -> page
-    published: int  # pages from its start that the prefix cache has been offered
-    reserved: dict[Space, int]  # the first index that has no page yet
-    unsent: list[tuple[int, int, int, int]] = field(
-        default_factory=list
-    )  # (space, line, index, page)
+    request_index: int  # its row in the page tables, and in every other table on the device
+    num_cached_tokens: int  # the length of its prefix hit
+    pages: dict[Space, dict[int, int]]  # from i to the pool's page, ascending
+    next_page: dict[Space, int]  # the first i that has had no page yet
+    num_published: int  # so many first pages have been offered to the prefix cache
+    unsent: list[PageUpdate] = field(default_factory=list)  # not yet in the device's page tables
 
 
-class CacheManager:
+class KVCacheManager:
     """A page is cached under the hash of all tokens up to its end, in each id space on its own.
 
-    So window pages that slid out stay until their space is needed, and whoever recomputes one restores it.
+    So window pages that slid out stay until their space is needed, and whoever recomputes one
+    restores it. `page_hashes` is a request's list of those hashes, which is extended as needed.
     """
 
-    def __init__(self, pool: BaseSWAKVPool, requests: int, prefix_caching: bool) -> None:
-        self.page_size, self.look_back = pool.page_size, pool.look_back
+    def __init__(self, pool: BaseSWAKVPool, max_requests: int, prefix_caching: bool) -> None:
+        self.page_size = pool.page_size
+        self.look_back = pool.look_back
         self.prefix_caching = prefix_caching
-        self.spaces = {
-            space: PageAllocator(pool.layout.pages[space]) for space in Space if pool.buffers[space]
+        self.allocators = {
+            space: PageAllocator(pool.layout.num_pages[space])
+            for space in Space
+            if pool.buffers[space]
         }
         if pool.unified:
-            self.spaces[Space.WINDOW] = self.spaces[Space.FULL]
-        self.lines = list(range(requests, 0, -1))
+            self.allocators[Space.WINDOW] = self.allocators[Space.FULL]
+        self.free_request_indices = list(range(max_requests, SINK, -1))
 
     @property
     def pages_in_use(self) -> int:
-        return sum(len(allocator.holders) for allocator in set(self.spaces.values()))
+        return sum(len(allocator.ref_counts) for allocator in set(self.allocators.values()))
 
     def admit(
-        self, tokens: list[int], keys: list[bytes], hit_limit: int, spare: int, chunk: int
-    ) -> Lease | None:
-        """A lease with the longest usable prefix and full pages for all `tokens`.
+        self,
+        token_ids: list[int],
+        page_hashes: list[bytes],
+        max_hit: int,
+        spare_pages: int,
+        first_chunk: int,
+    ) -> Allocation | None:
+        """Take the longest usable prefix of up to `max_hit` tokens, and full pages for the rest.
 
-        But only if `spare` more remain, and window pages for the first `chunk` of rows.
+        Refuses unless `spare_pages` more full pages remain, and window pages for the first chunk.
         """
-        if not self.lines:
+        if not self.free_request_indices:
             return None
-        hit = (
-            self._longest_hit(tokens, keys, hit_limit // self.page_size)
-            if self.prefix_caching
-            else 0
-        )
-        rest = len(tokens) - hit * self.page_size
-        wanted = {
-            Space.FULL: self._pages_for(rest) + spare,
-            Space.WINDOW: self._pages_for(min(rest, chunk)),
-        }
-        for space, allocator in self.spaces.items():
-            shared = keys[self._first_needed(space, hit * self.page_size) : hit]
-            wanted[space] += sum(
-                allocator.page_of[space, key] not in allocator.holders for key in shared
-            )
-        if not self._has(wanted):
-            return None
-        pages: dict[Space, dict[int, int]] = {space: {} for space in self.spaces}
-        lease = Lease(
-            self.lines.pop(), hit * self.page_size, pages, hit, dict.fromkeys(self.spaces, hit)
-        )
-        for space, allocator in self.spaces.items():
-            for index in range(self._first_needed(space, lease.hit), hit):
-                self._attach(lease, space, index, allocator.share((space, keys[index])))
-        self._grow(lease, Space.FULL, self._pages_for(len(tokens)))
-        return lease
+        hit_pages = self._longest_hit(token_ids, page_hashes, max_hit // self.page_size)
+        hit = hit_pages * self.page_size
+        shared = {space: range(self._first_needed(space, hit), hit_pages) for space in Space}
 
-    def reserve(self, lease: Lease, length: int) -> bool:
-        """Give the lease pages for the positions below `length`: in every id space, or in none."""
-        end = self._pages_for(length)
-        if end <= min(lease.reserved.values()):
+        num_new = len(token_ids) - hit
+        needed = {
+            Space.FULL: cdiv(num_new, self.page_size) + spare_pages,
+            Space.WINDOW: cdiv(min(num_new, first_chunk), self.page_size),
+        }
+        for space, allocator in self.allocators.items():
+            # A cached page that nobody holds counts as available until this request takes it.
+            cached = (allocator.page_of[space, page_hashes[i]] for i in shared[space])
+            needed[space] += sum(page not in allocator.ref_counts for page in cached)
+        if not self._can_allocate(needed):
+            return None
+
+        allocation = Allocation(
+            request_index=self.free_request_indices.pop(),
+            num_cached_tokens=hit,
+            pages={space: {} for space in self.allocators},
+            next_page=dict.fromkeys(self.allocators, hit_pages),
+            num_published=hit_pages,
+        )
+        for space, allocator in self.allocators.items():
+            for i in shared[space]:
+                _attach(allocation, space, i, allocator.acquire_cached((space, page_hashes[i])))
+        self._grow(allocation, Space.FULL, cdiv(len(token_ids), self.page_size))
+        return allocation
+
+    def reserve(self, allocation: Allocation, seq_len: int) -> bool:
+        """Give it pages for the positions below `seq_len`: in every id space, or in none."""
+        num_pages = cdiv(seq_len, self.page_size)
+        if num_pages <= min(allocation.next_page.values()):
             return True
-        if not self._has(
-            {space: max(0, end - reserved) for space, reserved in lease.reserved.items()}
-        ):
+        needed = {space: max(0, num_pages - i) for space, i in allocation.next_page.items()}
+        if not self._can_allocate(needed):
             return False
-        for space in self.spaces:
-            self._grow(lease, space, end)
+        for space in self.allocators:
+            self._grow(allocation, space, num_pages)
         return True
 
-    def confirm(self, lease: Lease, tokens: list[int], keys: list[bytes], length: int) -> None:
-        """The positions below `length` are written for good: publish their pages, and let go what slid out."""
-        complete = length // self.page_size
-        if self.prefix_caching and complete > lease.published:
-            self._extend_keys(tokens, keys, complete)
-            for space, allocator in self.spaces.items():
-                for index in range(lease.published, complete):
-                    allocator.publish(lease.pages[space][index], (space, keys[index]))
-            lease.published = complete
-        for space, pages in lease.pages.items():
-            while pages and (oldest := next(iter(pages))) < self._first_needed(space, length):
-                self.spaces[space].release(pages.pop(oldest))
+    def confirm(
+        self, allocation: Allocation, token_ids: list[int], page_hashes: list[bytes], seq_len: int
+    ) -> None:
+        """The positions below `seq_len` are final: publish their pages, and free what slid out."""
+        num_complete = seq_len // self.page_size
+        if self.prefix_caching and num_complete > allocation.num_published:
+            self._extend_hashes(token_ids, page_hashes, num_complete)
+            for space, allocator in self.allocators.items():
+                for i in range(allocation.num_published, num_complete):
+                    allocator.publish(allocation.pages[space][i], (space, page_hashes[i]))
+            allocation.num_published = num_complete
 
-    def release(self, lease: Lease) -> None:
-        for space, pages in lease.pages.items():
-            # Any hit needs the first full pages, so they go last. The newest window pages serve the next turn.
-            for page in reversed(pages.values()) if space == Space.FULL else pages.values():
-                self.spaces[space].release(page)
-        self.lines.append(lease.line)
+        for space, pages in allocation.pages.items():
+            first_needed = self._first_needed(space, seq_len)
+            while pages and (oldest := next(iter(pages))) < first_needed:
+                self.allocators[space].release(pages.pop(oldest))
 
-    def _has(self, wanted: dict[Space, int]) -> bool:
-        needs = Counter[PageAllocator]()
-        for space, allocator in self.spaces.items():
-            needs[allocator] += wanted[space]
-        return all(count <= allocator.available for allocator, count in needs.items())
+    def release(self, allocation: Allocation) -> None:
+        """Pages are evicted in the order of their release.
 
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self.page_size)
+        Every hit needs the first full pages, and a conversation's next turn the last window pages.
+        """
+        for space, pages in allocation.pages.items():
+            in_order = reversed(pages.values()) if space == Space.FULL else pages.values()
+            for page in in_order:
+                self.allocators[space].release(page)
+        self.free_request_indices.append(allocation.request_index)
 
-    def _first_needed(self, space: Space, length: int) -> int:
-        return 0 if space == Space.FULL else max(0, length - self.look_back) // self.page_size
+    def _can_allocate(self, needed: dict[Space, int]) -> bool:
+        totals = Counter[PageAllocator]()  # in a unified pool both spaces draw on one allocator
+        for space, allocator in self.allocators.items():
+            totals[allocator] += needed[space]
+        return all(total <= allocator.num_available for allocator, total in totals.items())
 
-    def _attach(self, lease: Lease, space: Space, index: int, page: int) -> None:
-        lease.pages[space][index] = page
-        lease.unsent.append((space, lease.line, index, page))
+    def _first_needed(self, space: Space, seq_len: int) -> int:
+        """The first page that a row at position `seq_len` can read."""
+        if space == Space.FULL:
+            return 0
+        return max(0, seq_len - self.look_back) // self.page_size
 
-    def _grow(self, lease: Lease, space: Space, end: int) -> None:
-        for index in range(lease.reserved[space], end):
-            self._attach(lease, space, index, self.spaces[space].allocate())
-            lease.reserved[space] = index + 1
+    def _grow(self, allocation: Allocation, space: Space, num_pages: int) -> None:
+        for i in range(allocation.next_page[space], num_pages):
+            _attach(allocation, space, i, self.allocators[space].allocate())
+            allocation.next_page[space] = i + 1
 
-    def _extend_keys(self, tokens: list[int], keys: list[bytes], pages: int) -> None:
-        for start in range(len(keys) * self.page_size, pages * self.page_size, self.page_size):
-            content = array("i", tokens[start : start + self.page_size]).tobytes()
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + content).digest())
+    def _extend_hashes(self, token_ids: list[int], page_hashes: list[bytes], count: int) -> None:
+        for i in range(len(page_hashes), count):
+            parent = page_hashes[-1] if page_hashes else b""
+            tokens = array("i", token_ids[i * self.page_size : (i + 1) * self.page_size])
+            page_hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
 
-    def _longest_hit(self, tokens: list[int], keys: list[bytes], limit: int) -> int:
+    def _longest_hit(self, token_ids: list[int], page_hashes: list[bytes], max_pages: int) -> int:
         """In pages: the last boundary that has every full page before it, and its look-back."""
-        cached = self.spaces[Space.FULL].page_of
-        end = 0
-        while end < limit:
-            self._extend_keys(tokens, keys, end + 1)
-            if (Space.FULL, keys[end]) not in cached:
+        if not self.prefix_caching:
+            return 0
+        num_pages = 0
+        while num_pages < max_pages:
+            self._extend_hashes(token_ids, page_hashes, num_pages + 1)
+            if (Space.FULL, page_hashes[num_pages]) not in self.allocators[Space.FULL].page_of:
                 break
-            end += 1
-        if window := self.spaces.get(Space.WINDOW):
-            while not all(
-                (Space.WINDOW, key) in window.page_of
-                for key in keys[self._first_needed(Space.WINDOW, end * self.page_size) : end]
-            ):
-                end -= 1
-        return end
+            num_pages += 1
+        while not self._has_look_back(page_hashes, num_pages):
+            num_pages -= 1
+        return num_pages
+
+    def _has_look_back(self, page_hashes: list[bytes], num_pages: int) -> bool:
+        allocator = self.allocators.get(Space.WINDOW)
+        if allocator is None:
+            return True
+        first = self._first_needed(Space.WINDOW, num_pages * self.page_size)
+        keys = ((Space.WINDOW, page_hash) for page_hash in page_hashes[first:num_pages])
+        return all(key in allocator.page_of for key in keys)
+
+
+def _attach(allocation: Allocation, space: Space, index: int, page: int) -> None:
+    allocation.pages[space][index] = page
+    allocation.unsent.append(PageUpdate(space, allocation.request_index, index, page))

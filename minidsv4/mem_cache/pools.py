@@ -2,126 +2,141 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from minidsv4.configs.deepseek import DeepseekV41Config
-from minidsv4.kernels.formats import PLAIN, Format, Packed
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
+from minidsv4.kernels.ops.quantization import UNQUANTIZED, QuantFormat, QuantizedTensor
 from minidsv4.mem_cache.translator import KVIndexTranslator, Space
+
+# A step can need the compressor's state from so many positions before its first row: with V4's
+# overlapping groups of 4, that of the end of the group before.
+STATE_LOOK_BACK = 4
 
 
 @dataclass(frozen=True)
 class PoolLayout:
     translator: KVIndexTranslator
-    pages: dict[Space, int]  # for requests; the sink's page comes on top
-    dtype: torch.dtype  # of entries that are not rounded
-    rounded: bool  # whether to use the model's own formats
+    num_pages: dict[Space, int]  # for requests; the sink's page comes on top
+    dtype: torch.dtype  # of entries that are not quantised
+    quantized: bool  # whether to use the model's own formats
     may_unify: bool = False
 
 
 class BaseSWAKVPool:
     """Buffers in two id spaces. A pool without window layers leaves the window space empty."""
 
-    unified = False  # whether both spaces have the same buffers, so that a page serves either
-
-    def __init__(self, layout: PoolLayout, window: int, look_back: int) -> None:
+    def __init__(self, layout: PoolLayout, look_back: int) -> None:
         self.layout = layout
         self.translator = layout.translator
         self.page_size = layout.translator.page_size
-        self.window = window  # how many window slots a batch lists for each row
         self.look_back = look_back  # how many earlier positions of the window space a row may read
-        self.buffers: dict[Space, list[Packed]] = {space: [] for space in Space}
-        self.ratios: set[int] = set()  # of compression
-        self.ring = self.page_size  # how many positions of a window page keep a compressor's state
+        self.buffers: dict[Space, list[QuantizedTensor]] = {space: [] for space in Space}
+        self.unified = False  # whether both spaces have the same buffers, so a page serves either
 
-    def allocate(
+        # What a `Batch` must carry for the model.
+        self.num_window_read_slots = 0
+        self.compress_ratios: set[int] = set()
+        self.state_ring_size = self.page_size  # the compressor states that a window page keeps
+
+    def add_buffer(
         self,
         space: Space,
         width: int,
-        format: Format = PLAIN,
-        entries: int = 0,
+        format: QuantFormat = UNQUANTIZED,
+        slots_per_page: int | None = None,
         dtype: torch.dtype | None = None,
-    ) -> Packed:
-        """A buffer with so many `entries` in a page, or one for each position."""
-        slots = (self.layout.pages[space] + 1) * (entries or self.page_size)
-        format = format if self.layout.rounded else PLAIN
-        buffer = Packed.empty(
-            (slots, width), format, dtype or self.layout.dtype, self.translator.tables.device
+    ) -> QuantizedTensor:
+        """[slots, width], by default with a slot for each position."""
+        num_slots = (self.layout.num_pages[space] + 1) * (slots_per_page or self.page_size)
+        buffer = QuantizedTensor.empty(
+            (num_slots, width),
+            format if self.layout.quantized else UNQUANTIZED,
+            dtype or self.layout.dtype,
+            self.translator.device,
         )
         self.buffers[space].append(buffer)
         return buffer
 
     def page_bytes(self, space: Space) -> int:
-        return sum(buffer.nbytes for buffer in self.buffers[space]) // (
-            self.layout.pages[space] + 1
-        )
+        total = sum(buffer.nbytes for buffer in self.buffers[space])
+        return total // (self.layout.num_pages[space] + 1)
 
 
 class GroupedQueryKVPool(BaseSWAKVPool):
-    """For plain attention: each layer's keys, then its values, for its window or else the whole context.
+    """Each layer's keys and values, for its sliding window or else for the whole context.
 
-    With as many layers of each kind, the n-th window layer can use the n-th full layer's buffer.
+    With as many layers of each kind, the pool can be unified: the n-th window layer uses the n-th
+    full layer's buffer, on other pages.
     """
 
     def __init__(
-        self, layout: PoolLayout, windows: Sequence[int | None], heads: int, head_dim: int
+        self, layout: PoolLayout, windows: Sequence[int | None], num_kv_heads: int, head_dim: int
     ) -> None:
-        super().__init__(layout, window=0, look_back=max(window or 0 for window in windows))
-        self.spaces = [Space.WINDOW if window else Space.FULL for window in windows]
-        self.unified = layout.may_unify and self.spaces.count(Space.FULL) == self.spaces.count(
-            Space.WINDOW
-        )
+        super().__init__(layout, look_back=max(window or 0 for window in windows))
+        self.spaces = [Space.WINDOW if window else Space.FULL for window in windows]  # by layer
+        is_balanced = self.spaces.count(Space.FULL) == self.spaces.count(Space.WINDOW)
+        self.unified = layout.may_unify and is_balanced
         for space in self.spaces:
             if space == Space.FULL or not self.unified:
-                self.allocate(space, 2 * heads * head_dim)
+                self.add_buffer(space, 2 * num_kv_heads * head_dim)
         if self.unified:
             self.buffers[Space.WINDOW] = self.buffers[Space.FULL]
-        unused = {space: iter(buffers) for space, buffers in self.buffers.items()}
-        self.layers = [
-            next(unused[space]).data.view(-1, 2, heads, head_dim) for space in self.spaces
+
+        unassigned = {space: iter(buffers) for space, buffers in self.buffers.items()}
+        self.kv = [  # by layer
+            next(unassigned[space]).data.view(-1, 2, num_kv_heads, head_dim)
+            for space in self.spaces
         ]
 
 
-class Formats(NamedTuple):
-    window: Format
-    compressed: Format
-    keys: Format
+@dataclass(frozen=True)
+class KVFormats:
+    window: QuantFormat
+    compressed: QuantFormat
+    index_keys: QuantFormat
 
 
 class DeepseekKVPool(BaseSWAKVPool):
-    """Window entries for every layer; compressed entries, index keys and the compressor's states for the KV sources.
+    """Window entries for every layer. For the KV sources also what their compressors make.
 
-    A step can need the states from 4 positions back, and a rejected block of proposals must not overwrite those.
+    `state_channels` has the width of each KV source's compressor state, by layer.
     """
 
     def __init__(
         self,
         layout: PoolLayout,
-        c: DeepseekV41Config,
-        layers: int,
-        formats: Formats,
-        channels: dict[int, int],
+        config: DeepseekV41Config,
+        num_layers: int,
+        formats: KVFormats,
+        state_channels: dict[int, int],
     ) -> None:
-        super().__init__(layout, c.sliding_window, look_back=max(c.sliding_window, 4))
-        self.ratios, self.ring = (
-            set(map(c.ratio, channels)),
-            min(self.page_size, c.dspark_block_size + 4),
-        )
-        self.windows = [
-            self.allocate(Space.WINDOW, c.head_dim, formats.window) for _ in range(layers)
+        super().__init__(layout, look_back=max(config.sliding_window, STATE_LOOK_BACK))
+        self.num_window_read_slots = config.sliding_window
+        self.compress_ratios = {config.compress_ratio(layer_id) for layer_id in state_channels}
+        # A rejected block of proposals must not overwrite the states that the next step needs.
+        self.state_ring_size = min(self.page_size, config.dspark_block_size + STATE_LOOK_BACK)
+
+        self.window_kv = [
+            self.add_buffer(Space.WINDOW, config.head_dim, formats.window)
+            for _ in range(num_layers)
         ]
-        self.entries: dict[int, Packed] = {}
-        self.index_keys: dict[int, Packed] = {}
-        self.states: dict[int, Tensor] = {}
-        for layer, count in channels.items():
-            entries = self.page_size // c.ratio(layer)
-            self.entries[layer] = self.allocate(Space.FULL, c.head_dim, formats.compressed, entries)
-            if c.selects(layer):
-                self.index_keys[layer] = self.allocate(
-                    Space.FULL, c.index_head_dim, formats.keys, entries
+        self.compressed_kv: dict[int, QuantizedTensor] = {}
+        self.index_keys: dict[int, QuantizedTensor] = {}
+        self.compressor_states: dict[int, Tensor] = {}  # float32 [slots, 2, channels]
+        for layer_id, channels in state_channels.items():
+            ratio = config.compress_ratio(layer_id)
+            entries_per_page = self.page_size // ratio
+            self.compressed_kv[layer_id] = self.add_buffer(
+                Space.FULL, config.head_dim, formats.compressed, entries_per_page
+            )
+            if layer_id in config.index_source_layer_ids:
+                self.index_keys[layer_id] = self.add_buffer(
+                    Space.FULL, config.index_head_dim, formats.index_keys, entries_per_page
                 )
-            if c.ratio(layer) > 1:
-                states = self.allocate(Space.WINDOW, 2 * count, PLAIN, self.ring, torch.float32)
-                self.states[layer] = states.data.view(-1, 2, count)
+            if ratio > 1:
+                states = self.add_buffer(
+                    Space.WINDOW, 2 * channels, UNQUANTIZED, self.state_ring_size, torch.float32
+                )
+                self.compressor_states[layer_id] = states.data.view(-1, 2, channels)

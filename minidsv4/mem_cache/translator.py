@@ -1,70 +1,107 @@
 """The one place that turns rows into slots."""
 
+from collections.abc import Collection
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from minidsv4.batch import Batch, Groups
-from minidsv4.kernels.paging import PageMap, lookup
+from minidsv4.batch import CompressionGroups
+from minidsv4.kernels.ops.paging import PageTable, lookup_slots
 
-SINK = 0  # the slot, the page and the request that belong to nobody
+SINK = 0  # the slot, the page and the request index that belong to no request
 
 
 class Space(IntEnum):
+    """The two id spaces of a hybrid pool. Each has its own pages and page tables."""
+
     FULL = 0  # kept for the whole context
     WINDOW = 1  # released as it slides out
 
 
-class KVIndexTranslator:
-    """Page tables on the device, one for each id space. An entry that was never set names the sink.
+class PageUpdate(NamedTuple):
+    """Sets `page_tables[space, request_index, index_in_request] = page`."""
 
-    So whatever has no page (padding, warm-up, a row past the length limit) writes to slot 0 and reads nothing.
+    space: Space
+    request_index: int
+    index_in_request: int
+    page: int
+
+
+class KVIndexTranslator:
+    """Page tables on the device. An entry that was never set names the sink.
+
+    So whatever has no page (padding, warm-up, a row past the length limit) writes to slot 0 and
+    reads nothing. `request_indices` and `positions` are int64 [rows], and slots are int32.
     """
 
-    def __init__(self, page_size: int, requests: int, positions: int, device: torch.device) -> None:
+    def __init__(
+        self, page_size: int, max_requests: int, max_positions: int, device: torch.device
+    ) -> None:
         self.page_size = page_size
-        pages = positions // page_size + 2  # the last column stays the sink's
-        self.tables = torch.zeros(len(Space), requests + 1, pages, dtype=torch.int32, device=device)
+        self.device = device
+        max_pages = max_positions // page_size + 2  # the last column stays the sink's
+        shape = len(Space), max_requests + 1, max_pages
+        self.page_tables = torch.zeros(shape, dtype=torch.int32, device=device)
 
-    def pages(self, space: Space, request: Tensor, ratio: int = 1) -> PageMap:
-        """The map of positions, or of entries that each cover `ratio` positions."""
-        return PageMap(self.tables[space], request, self.page_size // ratio)
+    def page_table(self, space: Space, request_indices: Tensor, ratio: int = 1) -> PageTable:
+        """For positions, or for compressed entries that each cover `ratio` of them."""
+        assert self.page_size % ratio == 0, "a compressed entry must not straddle pages"
+        return PageTable(self.page_tables[space], request_indices, self.page_size // ratio)
 
-    def write_slots(self, space: Space, request: Tensor, position: Tensor) -> Tensor:
-        return lookup(position[:, None], self.pages(space, request)).clamp_(min=SINK)[:, 0]
+    def state_table(self, request_indices: Tensor, ring_size: int) -> PageTable:
+        """For compressor states, of which a window page keeps the latest `ring_size`."""
+        pages = self.page_tables[Space.WINDOW]
+        return PageTable(pages, request_indices, self.page_size, ring_size)
 
-    def window_reads(
-        self, request: Tensor, last: Tensor, width: int, first: Tensor | None = None
+    def write_slots(self, space: Space, request_indices: Tensor, positions: Tensor) -> Tensor:
+        return _write_slots(positions, self.page_table(space, request_indices))
+
+    def window_read_slots(
+        self, request_indices: Tensor, last: Tensor, width: int, first: Tensor | None = None
     ) -> Tensor:
-        """The window slots of the `width` positions that end at `last`, but of none before `first`."""
+        """[rows, width]: of the positions that end at `last`, but of none before `first`."""
         positions = last[:, None] + torch.arange(1 - width, 1, device=last.device)
         if first is not None:
             positions.masked_fill_(positions < first[:, None], -1)
-        return lookup(positions, self.pages(Space.WINDOW, request))
+        return lookup_slots(positions, self.page_table(Space.WINDOW, request_indices))
 
-    def states(self, request: Tensor, ring: int) -> PageMap:
-        """The map of the latest `ring` positions in each window page."""
-        return PageMap(self.tables[Space.WINDOW], request, self.page_size, ring)
+    def entry_read_slots(self, request_indices: Tensor, entries: Tensor, ratio: int) -> Tensor:
+        """[rows, count]: of the compressed entries with the indices `entries` [rows, count]."""
+        return lookup_slots(entries, self.page_table(Space.FULL, request_indices, ratio))
 
-    def groups(
+    def compression_groups(
         self,
-        request: Tensor,
-        position: Tensor,
-        behind: Tensor,
-        full_slot: Tensor,
-        ratios: set[int],
-        ring: int,
-    ) -> dict[int, Groups]:
-        """Of a step's rows that would keep their state in one slot, only the last does."""
-        kept = lookup(position[:, None], self.states(request, ring)).clamp_(min=SINK)[:, 0]
-        if len(kept) > ring:
-            kept[:-ring].masked_fill_(kept[:-ring] == kept[ring:], SINK)
-        after, groups = position + 1, {}
-        for r in ratios:
-            slot = full_slot if r == 1 else (full_slot // r).masked_fill_(after % r > 0, SINK)
-            groups[r] = Groups(after - r, slot, after // r, behind, kept)
+        request_indices: Tensor,
+        positions: Tensor,
+        span_offsets: Tensor,
+        full_write_slots: Tensor,
+        ratios: Collection[int],
+        ring_size: int,
+    ) -> dict[int, CompressionGroups]:
+        state_slots = _write_slots(positions, self.state_table(request_indices, ring_size))
+        if len(state_slots) > ring_size:
+            # Of the rows that would keep their state in one slot, only the last may.
+            is_overwritten = state_slots[:-ring_size] == state_slots[ring_size:]
+            state_slots[:-ring_size].masked_fill_(is_overwritten, SINK)
+
+        seq_lens = positions + 1
+        groups = {}
+        for ratio in ratios:
+            entry_slots = full_write_slots
+            if ratio > 1:
+                entry_slots = (full_write_slots // ratio).masked_fill_(seq_lens % ratio > 0, SINK)
+            groups[ratio] = CompressionGroups(
+                ratio=ratio,
+                start_positions=seq_lens - ratio,
+                entry_slots=entry_slots,
+                num_visible=seq_lens // ratio,
+                span_offsets=span_offsets,
+                state_slots=state_slots,
+            )
         return groups
 
-    def entry_reads(self, batch: Batch, entries: Tensor, ratio: int) -> Tensor:
-        return lookup(entries, self.pages(Space.FULL, batch.request, ratio))
+
+def _write_slots(positions: Tensor, page_table: PageTable) -> Tensor:
+    return lookup_slots(positions[:, None], page_table).clamp_(min=SINK)[:, 0]

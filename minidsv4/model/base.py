@@ -1,46 +1,60 @@
 """What the engine needs of a model."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from minidsv4.batch import Batch
 from minidsv4.configs.options import ReplayMode
 from minidsv4.mem_cache.pools import BaseSWAKVPool, PoolLayout
-from minidsv4.model.vocabulary import Vocabulary
+from minidsv4.model.layers.vocab import Embedding, LMHead
 
-Hidden = tuple[Tensor, ...]  # each has one item per row
+
+@dataclass(frozen=True)
+class CutState:
+    """What `front` hands to `back`. Each model adds its own tensors, with an item for every row."""
+
+    taps: tuple[Tensor, ...]  # each [rows, hidden]: what DSpark reads of the layers so far
+
+
+@dataclass(frozen=True)
+class BackOutput:
+    hidden_states: Tensor  # [rows, hidden] normalised, for the head
+    taps: tuple[Tensor, ...] = ()  # each [rows, hidden]: those that `front` did not take
+
+
 Pool = TypeVar("Pool", bound=BaseSWAKVPool)
+State = TypeVar("State", bound=CutState)
 
 
-class Model(ABC, Generic[Pool]):
-    """A stack in two parts that meet at the cut: the last layer with KV for the whole context."""
+@dataclass(eq=False)
+class Model(ABC, Generic[Pool, State]):
+    """A stack in two parts that meet at the cut: the last layer with KV for the whole context.
 
-    vocabulary: Vocabulary
-    history = 1  # how many tokens a row must carry
-    unused_tensors = ""  # a pattern for those that a checkpoint may hold besides
-    aliases: ClassVar[dict[str, str]] = {}  # patterns for other spellings of its tensors' names
+    Both parts get the step's `uses_replay_batch`. If it is false, they are the plain stack.
+    """
+
+    embed: Embedding
+    head: LMHead
+
+    @property
+    def token_history_length(self) -> int:
+        """How many tokens, its own included, a row must carry."""
+        return 1
 
     @abstractmethod
-    def create_pool(self, layout: PoolLayout, draft_layers: int) -> Pool: ...
+    def create_pool(self, layout: PoolLayout, num_draft_layers: int) -> Pool: ...
 
     @abstractmethod
     def replay_start(self, mode: ReplayMode, prompt_length: int) -> int:
-        """The first position that must go through `back`, for logits from the prompt's last token on."""
+        """The first position that must go through `back`, for logits from the prompt's end on."""
 
     @abstractmethod
-    def front(self, batch: Batch, pool: Pool) -> Hidden:
-        """All rows, up to the cut. If the step uses a replay batch, this ends with the cut layer's KV write."""
+    def front(self, batch: Batch, pool: Pool, uses_replay_batch: bool) -> State:
+        """Run all rows up to the cut. With a replay batch, end with the cut layer's KV write."""
 
     @abstractmethod
-    def back(self, hidden: Hidden, batch: Batch, pool: Pool) -> Hidden:
-        """The replay batch, or else all rows, from the cut on. Gives the head's input, then any taps."""
-
-    def ignored(self, drafts: bool) -> str:
-        """A pattern for the tensors that may stay unread, other ranks' experts among them."""
-        others = r"|.*\.experts\.\d+\..*" * (self.vocabulary.ranks.world_size > 1)
-        return self.unused_tensors + others + r"|mtp\..*" * (not drafts)
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self.vocabulary.logits(x)
+    def back(self, state: State, batch: Batch, pool: Pool, uses_replay_batch: bool) -> BackOutput:
+        """Run from the cut on. `batch` is the replay batch if the step uses one, else all rows."""

@@ -1,129 +1,160 @@
-"""DeepSeek-V4, as what differs from V4.1. Layers share nothing, so the cut is the last and replay is always exact."""
+"""DeepSeek-V4, as what differs from V4.1.
 
-from collections.abc import Callable
-from dataclasses import replace
+Layers share no entries, so the cut is the last layer and replay is always exact. There is no
+Engram. No `pre` is carried: whatever reads the streams makes its own weights from them.
+"""
+
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from minidsv4.attention.base import AttentionBackend, Reads
-from minidsv4.batch import Batch
-from minidsv4.configs.deepseek import DeepseekV4Config, DeepseekV41Config
-from minidsv4.kernels.dispatch import beside
-from minidsv4.kernels.formats import INDEX, TAILED
-from minidsv4.kernels.vectors import Norm, normalize, write
-from minidsv4.mem_cache.pools import DeepseekKVPool, Formats
+from minidsv4.batch import Batch, CompressionGroups
+from minidsv4.kernels.ops.attention import SparseKV
+from minidsv4.kernels.ops.compressor import pool_groups
+from minidsv4.kernels.ops.hyper_connections import Mixer
+from minidsv4.kernels.ops.kv_cache import write_entries
+from minidsv4.kernels.ops.linear import linear
+from minidsv4.kernels.ops.moe import Routes, route
+from minidsv4.kernels.ops.norm import RMSNorm
+from minidsv4.kernels.ops.paging import PageTable
+from minidsv4.kernels.ops.quantization import INDEX_FORMAT, V4_KV_FORMAT
+from minidsv4.kernels.ops.rope import rmsnorm_rope
+from minidsv4.mem_cache.pools import DeepseekKVPool, KVFormats
 from minidsv4.model import deepseek_v41 as v41
-from minidsv4.model.deepseek_v41 import DeepseekV41, Entrance, Layer, Selection, feed_forward, mixer
-from minidsv4.model.weights import Weights
+from minidsv4.model.base import BackOutput
+from minidsv4.model.footprint import LookedUp
+from minidsv4.model.layers.compressor import BaseCompressor
+from minidsv4.model.layers.hyper_connections import Streams, hc_mixes, hc_post, hc_pre_v4
+from minidsv4.model.layers.indexer import INDEXER_STREAM, Selection, Selector
+from minidsv4.model.layers.moe import MoE
 
 
-class Compressor(v41.Compressor):
-    """At ratio 4, groups overlap, and the indexer has a compressor too. Both run as one, with their channels joined."""
-
-    def __init__(self, w: Weights, c: DeepseekV41Config, layer: int) -> None:
-        self.layer, self.ratio, self.overlaps = layer, c.ratio(layer), c.selects(layer)
-        widths = {"compressor": c.head_dim} | (
-            {"indexer.compressor": c.index_head_dim} if self.overlaps else {}
-        )
-        halves, d, wkv, ape = 1 + self.overlaps, c.hidden_size, [], []
-        for name, width in widths.items():
-            wkv.append(
-                (w / name)
-                .dense(d, {"wkv": halves * width, "wgate": halves * width})
-                .view(-1, width, d)
-            )
-            ape.append(
-                w.float32(f"{name}.ape", self.ratio, halves * width).view(self.ratio, halves, width)
-            )
-        self.wkv, self.ape = torch.cat(wkv, 1).flatten(0, 1), torch.cat(ape, 2).flatten(1)
-        self.norms = [w.norm(f"{name}.norm", width) for name, width in widths.items()]
-
-    def write(self, x: Tensor, frequencies: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
-        mean, stored = self.averaged(x, batch, pool)
-        parts, groups = (
-            mean.split([len(norm.weight) for norm in self.norms], 1),
-            batch.groups[self.ratio],
-        )
-        for c, norm, caches in zip(
-            parts, self.norms, (pool.entries, pool.index_keys), strict=False
-        ):
-            write(c[:, None], norm, groups.start, frequencies, caches[self.layer], groups.slot)
-        stored()
+def kv_formats(qk_rope_head_dim: int, dtype: torch.dtype) -> KVFormats:
+    """An entry's rotated channels stay in the activations' `dtype`."""
+    entries = replace(V4_KV_FORMAT, tail=qk_rope_head_dim, tail_bytes=dtype.itemsize)
+    return KVFormats(entries, entries, replace(INDEX_FORMAT, hadamard=True))
 
 
-class Attention(v41.Attention):
-    compressor_class = Compressor
+@dataclass(eq=False)
+class Compressor(BaseCompressor):
+    """At ratio 4, groups overlap, and the index keys come from a second compressor.
 
-    def __init__(
-        self, w: Weights, c: DeepseekV41Config, layer: int, backend: AttentionBackend
-    ) -> None:
-        super().__init__(w, c, layer, backend)
-        self.head_norm = Norm(torch.ones(c.head_dim, device=w.source.device), c.rms_norm_eps)
+    The two then run as one, with the keys' channels behind the entries'.
+    """
 
-    def queries(self, qr: Tensor) -> Tensor:
-        q = super().queries(qr)
-        return normalize(q.flatten(0, 1), self.head_norm).view(q.shape)
+    ape: Tensor  # float32 [ratio, state channels], added to the gates
+    norm: RMSNorm
+    index_norm: RMSNorm | None  # at ratio 4
 
-    def selecting(
+    def pool_groups(
         self,
-        x: Tensor,
-        qr: Tensor,
-        earlier: Selection,
-        written: Callable[[], None],
+        kv_and_gate: Tensor,
+        positions: Tensor,
+        groups: CompressionGroups,
+        states: Tensor,
+        state_table: PageTable,
+    ) -> tuple[Tensor, Tensor]:
+        overlap = self.index_norm is not None
+        return pool_groups(kv_and_gate, positions, groups, states, state_table, self.ape, overlap)
+
+    def write_groups(self, pooled: Tensor, groups: CompressionGroups, pool: DeepseekKVPool) -> None:
+        head_dim = len(self.norm.weight)
+        positions = groups.start_positions
+        slots = groups.entry_slots
+        entries = pool.compressed_kv[self.layer_id]
+        write_entries(pooled[:, :head_dim], self.norm, positions, self.inv_freq, entries, slots)
+        if self.index_norm:
+            keys = pooled[:, head_dim:]
+            index_keys = pool.index_keys[self.layer_id]
+            write_entries(keys, self.index_norm, positions, self.inv_freq, index_keys, slots)
+
+
+@dataclass(eq=False)
+class SelectAll(Selector):
+    """At ratio 128 there is no indexer, and a row attends to every visible entry."""
+
+    layer_id: int
+    ratio: int
+
+    def __call__(
+        self, x: Tensor, q_latent: Tensor, earlier: Selection, batch: Batch, pool: DeepseekKVPool
+    ) -> Selection:
+        num_visible = batch.groups[self.ratio].num_visible
+        # A power of two, since a backend may have to plan for each size.
+        max_entries = 1 << (batch.shape.max_seq_len // self.ratio).bit_length()
+        with INDEXER_STREAM.fork(num_visible):
+            entries = torch.arange(max_entries, dtype=torch.int32, device=x.device)
+            entries = entries.where(entries < num_visible[:, None], -1)
+            slots = pool.translator.entry_read_slots(batch.request_indices, entries, self.ratio)
+        return Selection(SparseKV(pool.compressed_kv[self.layer_id], slots, num_visible))
+
+
+@dataclass(eq=False)
+class Attention(v41.Attention):
+    head_norm: RMSNorm  # its weights are ones
+
+    def project_queries(self, q_latent: Tensor, batch: Batch) -> Tensor:
+        q = linear(q_latent, self.wq_b).unflatten(1, (-1, self.config.head_dim))
+        return rmsnorm_rope(q, self.head_norm, batch.positions, self.inv_freq)
+
+
+@dataclass(eq=False)
+class HashMoE(MoE):
+    """In the first layers the token names its experts. Their weights still come from the gate."""
+
+    tid2eid: LookedUp[Tensor]  # int64 [vocabulary, topk]
+
+    def route(self, x: Tensor, token_ids: Tensor) -> Routes:
+        return route(x, self.router, self.tid2eid[token_ids])
+
+
+class Block(v41.Block):
+    def __call__(
+        self,
+        streams: Streams,
+        selection: Selection,
         batch: Batch,
         pool: DeepseekKVPool,
-    ) -> Callable[[], Selection]:
-        if self.compressor and not self.indexer:
-            return beside(
-                self.every_entry, batch.groups[self.compressor.ratio].visible, batch, pool
-            )
-        return super().selecting(x, qr, earlier, written, batch, pool)
+        writes_kv: bool = True,
+    ) -> tuple[Streams, Selection]:
+        x = hc_pre_v4(streams, self.hc_attn, self.attn_norm)
+        mixes = hc_mixes(streams, self.hc_attn)
+        y, selection = self.attn(x, selection, batch, pool, writes_kv)
+        streams = hc_post(y, streams, mixes)
 
-    def every_entry(self, visible: Tensor, batch: Batch, pool: DeepseekKVPool) -> Selection:
-        ratio = self.config.ratio(self.layer)
-        most = (
-            1 << (batch.longest // ratio).bit_length()
-        )  # few sizes, since a backend may plan for each
-        entries = torch.arange(most, dtype=torch.int32, device=visible.device)
-        slots = pool.translator.entry_reads(
-            batch, entries.where(entries < visible[:, None], -1), ratio
-        )
-        return Selection(Reads(pool.entries[self.layer], slots, visible))
+        x = hc_pre_v4(streams, self.hc_ffn, self.ffn_norm)
+        mixes = hc_mixes(streams, self.hc_ffn)
+        streams = hc_post(self.ffn(x, batch.token_ids), streams, mixes)
+        return streams, selection
+
+    def write_kv(self, streams: Streams, batch: Batch, pool: DeepseekKVPool) -> None:
+        self.attn.write_kv(hc_pre_v4(streams, self.hc_attn, self.attn_norm), batch, pool)
 
 
-class DeepseekV4(DeepseekV41):
-    config: DeepseekV4Config
-    unused_tensors = ""
-    aliases = DeepseekV41.aliases | {  # as transformers saves them
-        r"^model\.": "",
-        r"^embed_tokens": "embed",
-        r"^hc_head\.hc": "hc_head",
-        r"\.attn\.norm\.": ".attn.kv_norm.",
-    }
-    tap_offset = 1
+@dataclass(eq=False)
+class DeepseekV4(v41.DeepseekV41):
+    """A tap is a layer's output here, not its input."""
 
-    def layer(self, w: Weights, index: int) -> Layer:
-        c, (count, per_row), by_token = self.config, self.config.experts(index), None
-        if index in c.hashed_layers:
-            bias, shape = w.empty(count, dtype=torch.float32).zero_(), (c.vocab_size, per_row)
-            by_token = w.fill(
-                w.empty(*shape, dtype=torch.long),
-                "ffn.gate.tid2eid",
-                *shape,
-                kind="integer",
-                spread=count,
-            )
-        else:
-            bias = w.float32("ffn.gate.bias", count)
-        ffn = replace(feed_forward(w / "ffn", c, index, bias, normalized=True), by_token=by_token)
-        return Layer(w, c, Attention(w / "attn", c, index, self.backend), ffn, own_pre=True)
+    hc_head: Mixer
 
-    def exit(self, w: Weights, norm: Norm | None) -> Entrance:
-        return Entrance(norm, mixer(w, self.config, "head", scales=1))
+    def front(
+        self, batch: Batch, pool: DeepseekKVPool, uses_replay_batch: bool
+    ) -> v41.StreamsAtCut:
+        streams = Streams.from_embedding(self.embed(batch.token_ids), self.config.hc_mult)
+        taps = []
+        for layer_id, layer in enumerate(self.layers[:-1]):
+            streams, _ = layer(streams, Selection(), batch, pool)
+            if layer_id in self.tap_layer_ids:
+                taps.append(streams.values.mean(1))
+        if uses_replay_batch:
+            self.layers[-1].write_kv(streams, batch, pool)
+        return v41.StreamsAtCut(tuple(taps), streams.values, streams.pre)
 
-    def formats(self) -> Formats:
-        entries = replace(
-            TAILED, tail=self.config.qk_rope_head_dim, tail_bytes=self.weights.dtype.itemsize
-        )
-        return Formats(entries, entries, replace(INDEX, hadamard=True))
+    def back(
+        self, state: v41.StreamsAtCut, batch: Batch, pool: DeepseekKVPool, uses_replay_batch: bool
+    ) -> BackOutput:
+        streams, _ = self.run_cut_layer(state, batch, pool, uses_replay_batch)
+        hidden_states = hc_pre_v4(streams, self.hc_head, self.norm)
+        taps = (streams.values.mean(1),) if self.config.cut in self.tap_layer_ids else ()
+        return BackOutput(hidden_states, taps)

@@ -1,52 +1,52 @@
-"""How many bytes a model holds, and how many a step must read. It works on the meta device too."""
+"""How many bytes a model holds, and how many a step must read. It works on the meta device too.
 
-from collections.abc import Collection, Iterator
-from typing import Any
+A model is a tree of dataclasses, lists and dicts. A field's type says if it is only `LookedUp`.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Annotated, Any, TypeVar, get_args
 
 from torch import Tensor
 
-from minidsv4.model.experts import Experts
+T = TypeVar("T")
 
-FOREIGN = {"weights", "config", "backend", "ranks"}  # attributes that lead away from the model
-# Looked up or read in part, or reached another way.
-NOT_READ_WHOLE = {
-    "embed",
-    "markov_embed",
-    "table",
-    "classes",
-    "by_token",
-    "routed",
-    "scale",
-    "model",
-}
+_LOOKED_UP = "looked up"
+# The type of a field of which a step reads only the part that its tokens choose.
+LookedUp = Annotated[T, _LOOKED_UP]
 
 
-def parts_of(root: Any, skipped: Collection[str] = ()) -> Iterator[Any]:
-    """All that `root` leads to, each once, but not through the `skipped` attributes."""
-    seen, waiting = set(), [root]
-    while waiting:
-        if id(part := waiting.pop()) not in seen:
-            seen.add(id(part))
-            yield part
-            if isinstance(part, list | tuple | dict):
-                waiting += part.values() if isinstance(part, dict) else part
-            elif not isinstance(part, Tensor | type) and hasattr(part, "__dict__"):
-                waiting += [
-                    value for name, value in vars(part).items() if name not in (*FOREIGN, *skipped)
-                ]
+def find_all(root: Any, kind: type[T], skip_looked_up: bool = False) -> list[T]:
+    """Every `kind` in the tree, each once, in the order of the fields."""
+    found = {id(node): node for node in _walk(root, skip_looked_up) if isinstance(node, kind)}
+    return list(found.values())
+
+
+def _walk(node: Any, skip_looked_up: bool) -> Iterator[Any]:
+    yield node
+    children: list[Any] = []
+    if isinstance(node, list | tuple):
+        children = list(node)
+    elif isinstance(node, dict):
+        children = list(node.values())
+    elif dataclasses.is_dataclass(node):
+        children = [
+            getattr(node, field.name)
+            for field in dataclasses.fields(node)
+            if not (skip_looked_up and _LOOKED_UP in get_args(field.type))
+        ]
+    for child in children:
+        yield from _walk(child, skip_looked_up)
 
 
 def held_bytes(root: Any) -> int:
-    return sum(part.nbytes for part in parts_of(root) if isinstance(part, Tensor))
+    return sum(tensor.nbytes for tensor in find_all(root, Tensor))
 
 
-def read_whole(root: Any) -> list[Tensor]:
-    return [part for part in parts_of(root, NOT_READ_WHOLE) if isinstance(part, Tensor)]
+def dense_weights(root: Any) -> list[Tensor]:
+    """The tensors that every step reads whole."""
+    return find_all(root, Tensor, skip_looked_up=True)
 
 
-def read_bytes(root: Any) -> int:
-    return sum(weight.nbytes for weight in read_whole(root))
-
-
-def experts_of(root: Any) -> list[Experts]:
-    return [part for part in parts_of(root, ["model"]) if isinstance(part, Experts)]
+def dense_bytes(root: Any) -> int:
+    return sum(tensor.nbytes for tensor in dense_weights(root))

@@ -1,138 +1,130 @@
-"""Llama, and the stack that gpt-oss shares with it. The cut is the last layer, so replay is always exact."""
+"""Llama and gpt-oss, which share one stack. The cut is the last layer, so replay is always exact.
+
+gpt-oss has window layers between the full ones, attention sinks, biases, and experts for its MLP.
+"""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from minidsv4.attention.base import AttentionBackend, Context
+from minidsv4.attention.base import AttentionBackend
 from minidsv4.batch import Batch
 from minidsv4.configs.llama import GroupedQueryConfig
 from minidsv4.configs.options import ReplayMode
-from minidsv4.kernels.linear import Gating, dense, swiglu
-from minidsv4.kernels.vectors import Norm, Terms, add_up, normalize, write_heads
+from minidsv4.distributed import TensorParallelGroup
+from minidsv4.kernels.ops.attention import PagedKV
+from minidsv4.kernels.ops.kv_cache import rope_and_cache
+from minidsv4.kernels.ops.linear import SwiGLU, linear_unquantized, swiglu
+from minidsv4.kernels.ops.norm import RMSNorm, fused_add_rmsnorm, rmsnorm
 from minidsv4.mem_cache.pools import GroupedQueryKVPool, PoolLayout
-from minidsv4.model.base import Hidden, Model
-from minidsv4.model.rotary import frequencies, magnitude
-from minidsv4.model.vocabulary import Vocabulary
-from minidsv4.model.weights import Weights, joined
+from minidsv4.model.base import BackOutput, CutState, Model
+from minidsv4.model.layers.moe import MoE
 
 
+@dataclass(eq=False)
 class Attention:
-    def __init__(
-        self, w: Weights, c: GroupedQueryConfig, layer: int, backend: AttentionBackend, sinks: bool
-    ) -> None:
-        d, D, heads = c.hidden_size, c.head_dim, w.divided(0)
-        q, kv = c.num_attention_heads * D, c.num_key_value_heads * D
-        self.layer, self.backend, self.ranks, self.window = layer, backend, w.ranks, c.window(layer)
-        outputs, turned = {"q_proj": q, "k_proj": kv, "v_proj": kv}, (q + kv) // w.ranks.world_size
-        self.qkv, self.out = heads.dense(d, outputs), w.divided(1).dense(q, {"o_proj": d})
-        self.qkv_bias = self.out_bias = None
-        if c.attention_bias:
-            self.qkv_bias = joined(
-                [heads.float32(f"{name}.bias", size) for name, size in outputs.items()]
-            ).to(w.dtype)
-            self.out_bias = w.float32("o_proj.bias", d).to(w.dtype) * (w.ranks.rank == 0)
-        for x in (self.qkv, self.qkv_bias):
-            if (
-                x is not None
-            ):  # the checkpoint pairs channel i with i + D/2, and the kernels pair neighbours
-                x[:turned] = x[:turned].unflatten(0, (-1, 2, D // 2)).transpose(1, 2).flatten(0, 2)
-        self.sinks = heads.float32("sinks", c.num_attention_heads) if sinks else None
-        self.rotation = frequencies(D, c.rope_theta, c.yarn).to(w.source.device), magnitude(c.yarn)
+    layer_id: int
+    window: int | None
+    backend: AttentionBackend
+    tp: TensorParallelGroup
+    inv_freq: Tensor
+    mscale: float
+    qkv_proj: Tensor
+    qkv_bias: Tensor | None
+    o_proj: Tensor
+    o_bias: Tensor | None
+    attn_sink: Tensor | None
 
-    def write_kv(self, x: Tensor, batch: Batch, pool: GroupedQueryKVPool) -> Tensor:
-        """Gives the queries."""
-        cache, slots = (
-            pool.layers[self.layer],
-            batch.window_slot if self.window else batch.full_slot,
+    def project_and_cache(self, x: Tensor, batch: Batch, pool: GroupedQueryKVPool) -> Tensor:
+        """Write the keys and values of x [rows, hidden]. Returns q [rows, heads, head_dim]."""
+        cache = pool.kv[self.layer_id]
+        slots = batch.window_write_slots if self.window else batch.full_write_slots
+        head_dim = cache.shape[3]
+        qkv = linear_unquantized(x, self.qkv_proj, self.qkv_bias).unflatten(1, (-1, head_dim))
+        return rope_and_cache(qkv, batch.positions, self.inv_freq, self.mscale, cache, slots)
+
+    def attend(self, q: Tensor, batch: Batch, pool: GroupedQueryKVPool) -> Tensor:
+        page_table = pool.translator.page_table(pool.spaces[self.layer_id], batch.request_indices)
+        kv = PagedKV(pool.kv[self.layer_id], page_table, batch.positions, batch.shape, self.window)
+        out = self.backend.grouped_query(q, kv, self.attn_sink)
+        return self.tp.all_reduce(linear_unquantized(out.flatten(1), self.o_proj, self.o_bias))
+
+
+@dataclass(eq=False)
+class MLP:
+    gate_up_proj: Tensor
+    down_proj: Tensor
+    tp: TensorParallelGroup
+
+    @property
+    def input_size(self) -> int:
+        return self.gate_up_proj.shape[1]
+
+    def __call__(self, x: Tensor, token_ids: Tensor) -> Tensor:
+        intermediate = swiglu(linear_unquantized(x, self.gate_up_proj), SwiGLU())
+        return self.tp.all_reduce(linear_unquantized(intermediate, self.down_proj))
+
+
+@dataclass(eq=False)
+class Block:
+    attn: Attention
+    ffn: MLP | MoE
+    attn_norm: RMSNorm
+    ffn_norm: RMSNorm
+
+    def finish(
+        self,
+        q: Tensor,
+        residual: Tensor,
+        next_norm: RMSNorm,
+        batch: Batch,
+        pool: GroupedQueryKVPool,
+    ) -> tuple[Tensor, Tensor]:
+        """All that follows the layer's KV write. Returns the next layer's x, and the residual."""
+        y = self.attn.attend(q, batch, pool)
+        x, residual = fused_add_rmsnorm(y, residual, self.ffn_norm, pad_to=self.ffn.input_size)
+        return fused_add_rmsnorm(self.ffn(x, batch.token_ids), residual, next_norm)
+
+
+@dataclass(frozen=True)
+class QueriesAtCut(CutState):
+    q: Tensor  # [rows, heads, head_dim]
+    residual: Tensor  # [rows, hidden]
+
+
+@dataclass(eq=False)
+class Llama(Model[GroupedQueryKVPool, QueriesAtCut]):
+    config: GroupedQueryConfig
+    tp: TensorParallelGroup
+    layers: list[Block]
+    norm: RMSNorm
+
+    def front(
+        self, batch: Batch, pool: GroupedQueryKVPool, uses_replay_batch: bool
+    ) -> QueriesAtCut:
+        """One GEMM makes q, k and v, so this ends with the last layer's KV write either way."""
+        residual = self.embed(batch.token_ids)
+        x = rmsnorm(residual, self.layers[0].attn_norm)
+        for layer, next_layer in itertools.pairwise(self.layers):
+            q = layer.attn.project_and_cache(x, batch, pool)
+            x, residual = layer.finish(q, residual, next_layer.attn_norm, batch, pool)
+        q = self.layers[-1].attn.project_and_cache(x, batch, pool)
+        return QueriesAtCut(taps=(), q=q, residual=residual)
+
+    def back(
+        self, state: QueriesAtCut, batch: Batch, pool: GroupedQueryKVPool, uses_replay_batch: bool
+    ) -> BackOutput:
+        rows = batch.row_indices if uses_replay_batch else slice(None)
+        hidden_states, _ = self.layers[-1].finish(
+            state.q[rows], state.residual[rows], self.norm, batch, pool
         )
-        qkv = dense(x, self.qkv, self.qkv_bias).view(len(x), -1, cache.shape[3])
-        write_heads(qkv, batch.position, *self.rotation, cache, slots)
-        return qkv[:, : -2 * cache.shape[2]]
-
-    def __call__(self, q: Tensor, batch: Batch, pool: GroupedQueryKVPool) -> Tensor:
-        pages = pool.translator.pages(pool.spaces[self.layer], batch.request)
-        context = Context(
-            pool.layers[self.layer], pages, batch.position, batch.longest, self.window
-        )
-        return self.ranks.all_reduce(
-            dense(self.backend.grouped(q, context, self.sinks).flatten(1), self.out, self.out_bias)
-        )
-
-
-class FeedForward:
-    def __init__(self, w: Weights, c: GroupedQueryConfig) -> None:
-        d, inner, self.ranks = c.hidden_size, c.intermediate_size, w.ranks
-        self.gate_up = w.divided(0).dense(
-            d, {"gate_proj": inner, "up_proj": inner}, interleaved=True
-        )
-        self.down = w.divided(1).dense(inner, {"down_proj": d})
-
-    def __call__(self, x: Tensor, tokens: Tensor) -> tuple[Tensor, None]:
-        return self.ranks.all_reduce(
-            dense(swiglu(dense(x, self.gate_up), Gating()), self.down)
-        ), None
-
-
-class Layer:
-    def __init__(
-        self, w: Weights, d: int, attn: Attention, ffn: Callable[..., Any], ffn_width: int
-    ) -> None:
-        self.attn, self.ffn, self.ffn_width = attn, ffn, ffn_width
-        self.attn_norm, self.ffn_norm = (
-            w.norm("input_layernorm", d),
-            w.norm("post_attention_layernorm", d),
-        )
-
-    def __call__(
-        self, x: Tensor, q: Tensor, next_norm: Norm, batch: Batch, pool: GroupedQueryKVPool
-    ) -> Hidden:
-        """What follows the KV write. Gives x, and the next layer's input."""
-        x, h = add_up(x, Terms(self.attn(q, batch, pool)[:, None]), self.ffn_norm, self.ffn_width)
-        y, terms = self.ffn(h, batch.tokens[:, 0])
-        return add_up(x, terms or Terms(y[:, None]), next_norm)
-
-
-class Llama(Model[GroupedQueryKVPool]):
-    unused_tensors = r".*\.rotary_emb\.inv_freq|lm_head\.weight"
-
-    def __init__(self, w: Weights, c: GroupedQueryConfig, backend: AttentionBackend) -> None:
-        self.config, self.ranks, self.vocabulary = (
-            c,
-            w.ranks,
-            Vocabulary(w, c, "model.embed_tokens", "lm_head"),
-        )
-        self.layers = [
-            self.layer(w / f"model.layers.{i}", i, backend) for i in range(c.num_hidden_layers)
-        ]
-        self.norm = w.norm("model.norm", c.hidden_size)
-
-    def layer(self, w: Weights, index: int, backend: AttentionBackend) -> Layer:
-        c = self.config
-        attn = Attention(w / "self_attn", c, index, backend, sinks=False)
-        return Layer(w, c.hidden_size, attn, FeedForward(w / "mlp", c), c.hidden_size)
-
-    def create_pool(self, layout: PoolLayout, draft_layers: int) -> GroupedQueryKVPool:
-        windows, heads = (
-            [layer.attn.window for layer in self.layers],
-            self.config.num_key_value_heads,
-        )
-        return GroupedQueryKVPool(
-            layout, windows, heads // self.ranks.world_size, self.config.head_dim
-        )
+        return BackOutput(hidden_states)
 
     def replay_start(self, mode: ReplayMode, prompt_length: int) -> int:
         return 0 if mode == "off" else prompt_length - 1
 
-    def front(self, batch: Batch, pool: GroupedQueryKVPool) -> Hidden:
-        x = self.vocabulary.embedded(batch.tokens[:, 0])
-        h = normalize(x, self.layers[0].attn_norm)
-        for layer, following in itertools.pairwise(self.layers):
-            x, h = layer(x, layer.attn.write_kv(h, batch, pool), following.attn_norm, batch, pool)
-        return x, self.layers[-1].attn.write_kv(h, batch, pool)
-
-    def back(self, hidden: Hidden, batch: Batch, pool: GroupedQueryKVPool) -> Hidden:
-        x, q = hidden
-        return self.layers[-1](x, q, self.norm, batch, pool)[1:]
+    def create_pool(self, layout: PoolLayout, num_draft_layers: int) -> GroupedQueryKVPool:
+        windows = [layer.attn.window for layer in self.layers]
+        num_kv_heads = self.config.num_key_value_heads // self.tp.world_size
+        return GroupedQueryKVPool(layout, windows, num_kv_heads, self.config.head_dim)

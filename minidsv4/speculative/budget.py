@@ -1,4 +1,8 @@
-"""How many proposals a step verifies, and which. The text never depends on either."""
+"""How many proposals a step verifies, and which. Neither changes what is sampled.
+
+A proposal's *survival* is the chance that it is accepted: the product of the drafter's confidences
+up to it. The host chooses the number of rows, and the device gives them to the likeliest proposals.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -7,61 +11,84 @@ import numpy as np
 import torch
 from torch import Tensor
 
-PROBE_EVERY = 64  # steps without a draft, after which one is made to see whether it pays again
+PROBE_INTERVAL = 64  # steps without a draft, after which one is made to see whether it pays again
+HISTORY_LENGTH = 64  # drafts from which the next ones' survival is estimated
+CALIBRATION_DECAY = 0.95
 
 
-def allot(worth: Tensor, budget: Tensor) -> Tensor:
-    """How many of each request's proposals are among the `budget` worthiest. Runs on the device."""
-    order = worth.flatten().sort(descending=True, stable=True).indices
-    wins = torch.arange(len(order), device=order.device) < budget
-    return torch.empty_like(wins).scatter_(0, order, wins).view(worth.shape).sum(1)
+def allot_proposals(survival: Tensor, budget: Tensor) -> Tensor:
+    """How many of each request's proposals [requests, block] are among the `budget` likeliest.
+
+    Survival never rises along a block, so these are always its first ones.
+    """
+    order = survival.flatten().sort(descending=True, stable=True).indices
+    is_in_budget = torch.arange(len(order), device=order.device) < budget
+    is_chosen = torch.empty_like(is_in_budget).scatter_(0, order, is_in_budget)
+    return is_chosen.view(survival.shape).sum(1)
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """Seconds, as measured at start-up."""
+
+    verify: dict[int, float] = field(default_factory=dict)  # by rows
+    draft: dict[int, float] = field(default_factory=dict)  # by requests
 
 
 @dataclass
 class RowBudget:
-    """Maximises expected tokens over step time. It looks at earlier steps only, so the host never waits."""
+    """Maximises expected tokens a second. It sees only earlier steps, so the host never waits."""
 
-    block: int
-    fixed: int | None = None  # proposals per request, if the user chose
-    step_seconds: dict[int, float] = field(default_factory=dict)  # by rows
-    draft_seconds: dict[int, float] = field(default_factory=dict)  # by requests
-    recent: deque[list[float]] = field(default_factory=lambda: deque(maxlen=64))
-    promised: float = 1.0  # against `delivered`, this corrects a confidence head that is too sure
-    delivered: float = 1.0
-    idle: int = 0
+    block_size: int
+    fixed: int | None = None  # proposals for each request, if the user chose that
+    times: StepTimes = field(default_factory=StepTimes)
+    history: deque[list[float]] = field(default_factory=lambda: deque(maxlen=HISTORY_LENGTH))
+    # Moving sums of acceptances, whose ratio corrects a confidence head that is too sure.
+    predicted: float = 1.0
+    observed: float = 1.0
+    steps_without_draft: int = 0
 
-    def choose(self, requests: int) -> int:
-        most = requests * self.block
+    def choose(self, num_requests: int) -> int:
+        """The number of proposals for so many decoding requests together."""
+        max_proposals = num_requests * self.block_size
         if self.fixed:
-            return min(requests * self.fixed, most)
-        if not self.recent:
-            return most
-        worth = np.sort(np.ravel(self.recent))[::-1] * min(1.0, self.delivered / self.promised)
-        budgets = np.array(
-            [
-                0,
-                *(rows - requests for rows in self.step_seconds if 0 < rows - requests < most),
-                most,
-            ]
-        )
-        accepted = np.interp(
-            budgets / most * len(worth), range(len(worth) + 1), np.append(0, worth.cumsum())
-        )
-        seconds = _seconds(self.step_seconds, requests + budgets) + _seconds(
-            self.draft_seconds, requests
-        ) * (budgets > 0)
-        budget = int(budgets[np.argmax((1 + accepted / len(self.recent)) / seconds)])
-        self.idle = 0 if budget else (self.idle + 1) % PROBE_EVERY
-        return budget if budget or self.idle else requests
+            return min(num_requests * self.fixed, max_proposals)
+        if not self.history:
+            return max_proposals
+        budget = self._best_budget(num_requests, max_proposals)
+        if budget:
+            self.steps_without_draft = 0
+            return budget
+        self.steps_without_draft = (self.steps_without_draft + 1) % PROBE_INTERVAL
+        is_probe = self.steps_without_draft == 0
+        return num_requests if is_probe else 0
 
-    def observe(self, worth: list[list[float]], budget: int, accepted: int) -> None:
-        self.recent.extend(worth)
-        self.promised = (
-            0.95 * self.promised + float(np.sort(np.ravel(worth))[-budget:].sum()) + 0.05
-        )
-        self.delivered = 0.95 * self.delivered + accepted + 0.05
+    def observe(self, survival: list[list[float]], budget: int, num_accepted: int) -> None:
+        self.history.extend(survival)
+        num_predicted = float(np.sort(np.ravel(survival))[-budget:].sum())
+        prior = 1 - CALIBRATION_DECAY  # keeps both sums at 1 or more
+        self.predicted = CALIBRATION_DECAY * self.predicted + num_predicted + prior
+        self.observed = CALIBRATION_DECAY * self.observed + num_accepted + prior
+
+    def _best_budget(self, num_requests: int, max_proposals: int) -> int:
+        # A step is padded to a measured size, so only budgets that fill one are worth trying.
+        fillers = (num_rows - num_requests for num_rows in self.times.verify)
+        budgets = np.array([0, *(b for b in fillers if 0 < b < max_proposals), max_proposals])
+
+        # A budget for some share of the proposals gets what that share of recent ones would have.
+        calibration = min(1.0, self.observed / self.predicted)
+        survival = np.sort(np.ravel(self.history))[::-1] * calibration
+        accepted_of_best = np.append(0, survival.cumsum())
+        num_verified = budgets / max_proposals * len(survival)
+        accepted = np.interp(num_verified, range(len(accepted_of_best)), accepted_of_best)
+        tokens_per_request = 1 + accepted / len(self.history)
+
+        verify_seconds = _interpolate(self.times.verify, num_requests + budgets)
+        draft_seconds = np.where(budgets > 0, _interpolate(self.times.draft, num_requests), 0)
+        return int(budgets[np.argmax(tokens_per_request / (verify_seconds + draft_seconds))])
 
 
-def _seconds(table: dict[int, float], size: np.ndarray | int) -> np.ndarray:
-    """Beyond the table, time is taken to grow with size."""
-    return np.interp(size, list(table), list(table.values())) * np.maximum(1, size / max(table))
+def _interpolate(seconds: dict[int, float], size: np.ndarray | int) -> np.ndarray:
+    """Beyond the table, time is taken to grow in proportion to size."""
+    within_table = np.interp(size, list(seconds), list(seconds.values()))
+    return within_table * np.maximum(1, size / max(seconds))

@@ -1,72 +1,113 @@
 """The drafter: a few more layers that propose a block of tokens at once, from the model's taps."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from minidsv4.batch import Batch
-from minidsv4.kernels.linear import linear, linear_float32
-from minidsv4.kernels.sampling import choose
-from minidsv4.kernels.vectors import normalize
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
+from minidsv4.kernels.ops.hyper_connections import Mixer
+from minidsv4.kernels.ops.linear import linear, linear_float32
+from minidsv4.kernels.ops.norm import RMSNorm, rmsnorm
+from minidsv4.kernels.ops.quantization import QuantizedTensor
+from minidsv4.kernels.ops.sampling import gumbel_sample
 from minidsv4.mem_cache.pools import DeepseekKVPool
-from minidsv4.model.base import Hidden
-from minidsv4.model.deepseek_v41 import DeepseekV41, Selection
+from minidsv4.model.base import BackOutput, CutState
+from minidsv4.model.deepseek_v41 import Block
+from minidsv4.model.footprint import LookedUp
+from minidsv4.model.layers.hyper_connections import Streams, hc_pre, hc_pre_v4
+from minidsv4.model.layers.indexer import Selection
+from minidsv4.model.layers.vocab import Embedding, LMHead
 
 
-class Draft(NamedTuple):
-    tokens: Tensor  # [requests, block]
+@dataclass(frozen=True)
+class Draft:
+    token_ids: Tensor  # int64 [requests, block] the proposals
     confidence: Tensor  # [requests, block] the logit of acceptance, if all before it are accepted
-    logits: list[Tensor]  # for each place in the block, [requests, vocabulary]
+    logits: list[Tensor]  # for each place in the block, float32 [requests, vocabulary]
 
 
+@dataclass(eq=False)
 class DSpark:
-    def __init__(self, model: DeepseekV41) -> None:
-        w, c = model.weights, model.config
-        d, rank = c.hidden_size, c.dspark_markov_rank
-        self.model, self.block, self.noise_token = (
-            model,
-            c.dspark_block_size,
-            c.dspark_noise_token_id,
-        )
-        drafting = range(c.num_nextn_predict_layers)
-        self.layers = [model.layer(w / f"mtp.{i}", c.num_hidden_layers + i) for i in drafting]
-        first, last = w / "mtp.0", w / f"mtp.{len(self.layers) - 1}"
-        self.main_proj = first.projection(d * len(c.dspark_target_layer_ids), {"main_proj": d})
-        self.main_norm, self.norm = first.norm("main_norm", d), last.norm("norm", d)
-        self.entrances = [layer.entrance for layer in self.layers] + [model.exit(last, None)]
-        self.markov_embed = last.embedding("markov_head.embed", c.vocab_size, rank)
-        self.markov_head = last.dense(rank, {"markov_head.head": c.vocab_size})
-        self.confidence_head = last.dense(d + rank, {"confidence_head.proj": 1})
+    config: DeepseekV41Config
+    embed: Embedding  # the model's
+    head: LMHead  # the model's
+    main_proj: QuantizedTensor
+    main_norm: RMSNorm
+    layers: list[Block]
+    norm: RMSNorm
+    markov_embed: LookedUp[Tensor]  # [vocabulary, markov rank]
+    markov_head: Tensor  # [vocabulary, markov rank]
+    confidence_head: Tensor  # [1, hidden + markov rank]
 
-    def write_context(self, taps: Hidden, batch: Batch, pool: DeepseekKVPool) -> None:
-        """For the rows that went through the model's `back`: the replay batch, if the step uses one."""
-        z = normalize(linear(torch.cat(taps, 1), self.main_proj), self.main_norm)
+    @property
+    def block_size(self) -> int:
+        return self.config.dspark_block_size
+
+    def write_context(
+        self,
+        front: CutState,
+        back: BackOutput,
+        batch: Batch,
+        pool: DeepseekKVPool,
+        uses_replay_batch: bool,
+    ) -> None:
+        """Write the draft layers' window entries, for the rows that went through the whole model.
+
+        Those are the rows of `batch`: the replay batch if the step uses one, else all rows.
+        """
+        front_taps = front.taps  # these exist for all rows
+        if uses_replay_batch:
+            front_taps = tuple(tap[batch.row_indices] for tap in front_taps)
+        taps = torch.cat(front_taps + back.taps, 1)
+        context = rmsnorm(linear(taps, self.main_proj), self.main_norm)
         for layer in self.layers:
-            layer.attn.write_kv(z, batch, pool)
+            layer.attn.write_kv(context, batch, pool)
 
     def __call__(
-        self, batch: Batch, pool: DeepseekKVPool, temperature: Tensor, key: Tensor
+        self, batch: Batch, pool: DeepseekKVPool, temperature: Tensor, seeds: Tensor
     ) -> Draft:
-        """`batch` has a block of rows for each request. Their window entries lie where context will replace them."""
-        tokens, positions = (
-            batch.tokens.view(-1, self.block),
-            batch.position.view(-1, self.block) + 1,
-        )
-        block = F.pad(tokens[:, :1], (0, self.block - 1), value=self.noise_token).flatten()
-        X, h, _ = self.model.start(block, self.entrances[0])
-        for layer, following in zip(self.layers, self.entrances[1:], strict=True):
-            X, h, *_ = layer(X, h, Selection(), following, batch, pool)
-        parallel = self.model.logits(normalize(h, self.norm)).unflatten(0, tokens.shape)
-        chain, embedded, logits = [tokens[:, 0]], [], []
-        for k in range(self.block):
-            embedded.append(F.embedding(chain[k], self.markov_embed))
-            logits.append(parallel[:, k] + linear_float32(embedded[k], self.markov_head))
-            chain.append(choose(logits[k], temperature, key, positions[:, k]))
-        features = torch.cat([h, torch.stack(embedded, 1).flatten(0, 1)], 1)
-        return Draft(
-            torch.stack(chain[1:], 1),
-            linear_float32(features, self.confidence_head).view(tokens.shape),
-            logits,
-        )
+        """`batch` has a block of rows for each request, from its last sampled token on.
+
+        The rows write their window entries where the context will later replace them.
+        `temperature` and `seeds` are [requests], so that the drafter draws the model's own noise.
+        """
+        block_size = self.block_size
+        last_tokens = batch.token_ids[::block_size]
+        noise_token_id = self.config.dspark_noise_token_id
+        block = F.pad(last_tokens[:, None], (0, block_size - 1), value=noise_token_id)
+
+        streams = Streams.from_embedding(self.embed(block.flatten()), self.config.hc_mult)
+        for layer in self.layers:
+            streams, _ = layer(streams, Selection(), batch, pool)
+        hidden_states = self.collapse(streams)
+        block_logits = self.head(rmsnorm(hidden_states, self.norm)).unflatten(0, block.shape)
+
+        # Only the small Markov head sees the token that was drawn before, so only it runs in turn.
+        proposal_positions = batch.positions.view(block.shape) + 1
+        tokens = last_tokens
+        proposals = []
+        markov_states = []
+        logits = []
+        for k in range(block_size):
+            markov_states.append(F.embedding(tokens, self.markov_embed))
+            logits.append(block_logits[:, k] + linear_float32(markov_states[k], self.markov_head))
+            tokens = gumbel_sample(logits[k], temperature, seeds, proposal_positions[:, k])
+            proposals.append(tokens)
+
+        features = torch.cat([hidden_states, torch.stack(markov_states, 1).flatten(0, 1)], 1)
+        confidence = linear_float32(features, self.confidence_head).view(block.shape)
+        return Draft(torch.stack(proposals, 1), confidence, logits)
+
+    def collapse(self, streams: Streams) -> Tensor:
+        return hc_pre(streams)
+
+
+@dataclass(eq=False)
+class DSparkV4(DSpark):
+    hc_head: Mixer
+
+    def collapse(self, streams: Streams) -> Tensor:
+        return hc_pre_v4(streams, self.hc_head)

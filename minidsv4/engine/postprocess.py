@@ -1,0 +1,69 @@
+"""From a finished step's tensors, now on the host, to each request's new tokens and output."""
+
+from minidsv4.engine.outputs import FinishReason, Logprobs, Output
+from minidsv4.engine.request import Request
+from minidsv4.engine.sampling.grammar import advance_matcher
+from minidsv4.engine.sampling.sampler import LogprobTensors, SamplerOutput
+from minidsv4.engine.scheduler import Scheduler
+from minidsv4.engine.step import Step
+
+
+def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> list[Output]:
+    """Returns an output for each request that has something new. The caller ends finished ones."""
+    token_ids = sampled.token_ids.tolist()
+    logprobs = _to_list(sampled.logprobs)
+    prompt_logprobs = _to_list(sampled.prompt_logprobs)
+    outputs = []
+    scored_end = 0
+    for span, (first, num_kept) in zip(step.spans, sampled.kept.tolist(), strict=True):
+        scored_start = scored_end
+        scored_end += len(span.scored_rows)
+        request = span.request
+        if request not in scheduler.running:  # it ended while this step was in flight
+            continue
+
+        new_tokens, finish_reason = _append_tokens(request, token_ids[first : first + num_kept])
+        scheduler.confirm(span, len(new_tokens))
+        error = advance_matcher(request.matcher, new_tokens) if request.matcher else None
+        output = Output(
+            request_id=request.id,
+            cached_tokens=request.num_cached_tokens or 0,
+            tokens=new_tokens,
+            finish_reason="stop" if error else finish_reason,
+            error=error,
+        )
+        num_top = request.params.logprobs
+        output.prompt_logprobs = _truncate(prompt_logprobs[scored_start:scored_end], num_top or 0)
+        if num_top is not None:
+            output.logprobs = _truncate(logprobs[first : first + len(new_tokens)], num_top)
+        if output.tokens or output.prompt_logprobs or output.finish_reason:
+            outputs.append(output)
+    return outputs
+
+
+def _append_tokens(request: Request, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
+    """Returns the tokens that the request took before it finished, if it did."""
+    if token_ids and len(request.token_ids) == request.max_num_tokens:  # it asked for none
+        return [], "length"
+    for count, token_id in enumerate(token_ids, start=1):
+        finish_reason = request.append(token_id)
+        if finish_reason:
+            return token_ids[:count], finish_reason
+    return token_ids, None
+
+
+def _to_list(tensors: LogprobTensors | None) -> list[Logprobs]:
+    if tensors is None:
+        return []
+    rows = zip(
+        tensors.logprobs.tolist(),
+        tensors.top_token_ids.tolist(),
+        tensors.top_logprobs.tolist(),
+        strict=True,
+    )
+    return [Logprobs(value, list(zip(ids, top, strict=True))) for value, ids, top in rows]
+
+
+def _truncate(rows: list[Logprobs], num_top: int) -> list[Logprobs]:
+    """A step computes as many alternatives as any of its requests wants."""
+    return [Logprobs(row.logprob, row.top[:num_top]) for row in rows]

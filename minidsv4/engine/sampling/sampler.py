@@ -1,0 +1,185 @@
+"""Samples, verifies and scores a step's rows, without waiting for the device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minidsv4.configs.sampling import SamplingParams
+from minidsv4.distributed import TensorParallelGroup
+from minidsv4.engine.device_state import DeviceState
+from minidsv4.engine.sampling.grammar import apply_masks, row_masks
+from minidsv4.engine.sampling.penalties import Penalties
+from minidsv4.engine.step import Step
+from minidsv4.engine.transfer import map_tensors, upload
+from minidsv4.kernels.ops.sampling import gumbel_sample
+from minidsv4.model.layers.vocab import LMHead
+
+T = TypeVar("T")
+
+ROWS_AT_ONCE = 256  # bounds the logits that are held
+
+
+@dataclass(frozen=True)
+class FinalRows:
+    """The rows that went through the whole model."""
+
+    hidden_states: Tensor  # [rows, hidden]
+    request_indices: Tensor  # int64 [rows]
+    positions: Tensor  # int64 [rows]
+
+    def select(self, indices: Tensor) -> "FinalRows":
+        return map_tensors(lambda x: x[indices], self)
+
+
+@dataclass(frozen=True)
+class LogprobTensors:
+    """Of the model's own distribution, before temperature, penalties and filters."""
+
+    logprobs: Tensor  # float32 [rows] of the row's next token
+    top_token_ids: Tensor  # int64 [rows, k]
+    top_logprobs: Tensor  # float32 [rows, k]
+
+
+@dataclass(frozen=True)
+class SamplerOutput:
+    token_ids: Tensor  # int64 [sampled rows]
+    kept: Tensor  # int64 [spans, 2] the first index and the length of each span's run of them
+    logprobs: LogprobTensors | None  # for the sampled rows, if any request wants them
+    prompt_logprobs: LogprobTensors | None  # for the scored rows, if there are any
+
+
+@dataclass(frozen=True)
+class _Processing:
+    """What at least one request of the step needs. For the others it changes nothing."""
+
+    penalties: bool
+    biases: bool
+    filters: bool
+    grammar_masks: dict[int, bytes]  # by sampled row
+    max_seq_len: int
+
+
+class Sampler:
+    """Settings are kept by request index, since only the device knows which rows are whose."""
+
+    def __init__(
+        self, head: LMHead, vocab_size: int, state: DeviceState, tp: TensorParallelGroup
+    ) -> None:
+        self.head = head
+        self.vocab_size = vocab_size
+        self.state = state
+        self.tp = tp
+        # Temperature, top_k, top_p and min_p.
+        self.settings = torch.zeros(len(state.seq_lens), 4, device=state.device)
+        self.temperature = self.settings[:, 0]
+        self.noise_seeds = torch.zeros_like(state.seq_lens)
+        self.penalties = Penalties(state)
+
+    def load(self, step: Step) -> None:
+        for span in step.admitted:
+            params = span.request.params
+            top_k = params.top_k if params.top_k > 0 else np.inf
+            settings = (params.temperature, top_k, params.top_p, params.min_p)
+            self.settings[span.request_index] = upload(settings, self.state.device, np.float32)
+            self.noise_seeds[span.request_index].fill_(span.request.noise_seed)
+            self.penalties.load(span.request_index, span.request)
+
+    def __call__(self, step: Step, final: FinalRows | None) -> SamplerOutput:
+        params = [span.request.params for span in step.spans]
+        processing = self._processing(step, params)
+        wants_logprobs = any(p.logprobs is not None for p in params)
+        num_top = min(max(p.logprobs or 0 for p in params), self.vocab_size)
+        sampled_rows, scored_rows = step.sampled_and_scored_rows()
+
+        prompt_logprobs = []
+        for rows in self._in_chunks(final, scored_rows):
+            next_tokens = self.state.token_ids[rows.request_indices, rows.positions + 1]
+            prompt_logprobs.append(_logprobs(self.head(rows.hidden_states), next_tokens, num_top))
+
+        sampled = []
+        logprobs = []
+        for chunk, rows in enumerate(self._in_chunks(final, sampled_rows)):
+            logits = self.head(rows.hidden_states)
+            processed = self._process(logits, rows, chunk * ROWS_AT_ONCE, processing)
+            temperature = self.temperature[rows.request_indices]
+            seeds = self.noise_seeds[rows.request_indices]
+            token_ids = gumbel_sample(processed, temperature, seeds, rows.positions + 1)
+            sampled.append(self.tp.broadcast(token_ids))
+            if wants_logprobs:
+                logprobs.append(_logprobs(logits, token_ids, num_top))
+
+        # If no row was sampled, no span keeps a token, and any tensor will do.
+        token_ids = _concatenate(sampled) if sampled else self.noise_seeds[:1]
+        max_sampled = max((span.max_advance for span in step.decodes), default=1)
+        return SamplerOutput(
+            token_ids=token_ids,
+            kept=self.state.accept(token_ids, len(step.spans), max_sampled),
+            logprobs=_concatenate(logprobs) if logprobs else None,
+            prompt_logprobs=_concatenate(prompt_logprobs) if prompt_logprobs else None,
+        )
+
+    def _in_chunks(self, final: FinalRows | None, rows: list[int]) -> Iterator[FinalRows]:
+        if rows:
+            assert final, "rows that are sampled or scored go past the cut"
+            for indices in upload(rows, self.state.device).split(ROWS_AT_ONCE):
+                yield final.select(indices)
+
+    def _processing(self, step: Step, params: list[SamplingParams]) -> _Processing:
+        has_grammar = any(span.request.matcher for span in step.spans)
+        may_penalise = bool(self.penalties.in_use)
+        return _Processing(
+            penalties=may_penalise and any(p.penalised for p in params),
+            biases=may_penalise and any(p.logit_bias for p in params),
+            filters=any(p.temperature and (p.top_k > 0 or p.top_p < 1 or p.min_p) for p in params),
+            grammar_masks=row_masks(step, self.state) if has_grammar else {},
+            max_seq_len=step.max_seq_len,
+        )
+
+    def _process(
+        self, logits: Tensor, rows: FinalRows, first_row: int, processing: _Processing
+    ) -> Tensor:
+        """Leaves `logits` as they are, for the logprobs."""
+        requests = rows.request_indices
+        if processing.penalties:
+            logits = self.penalties.apply(logits, requests, rows.positions, processing.max_seq_len)
+        if processing.biases:
+            logits = self.penalties.add_biases(logits, requests)
+        if processing.grammar_masks:
+            logits = apply_masks(logits, processing.grammar_masks, first_row)
+        if processing.filters:
+            temperature, top_k, top_p, min_p = self.settings[requests].split(1, 1)
+            logits = apply_filters(logits, temperature, top_k, top_p, min_p)
+        return logits
+
+
+def apply_filters(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+) -> Tensor:
+    """Top-k, then top-p among those, and min-p; each float32 [rows, 1]. The best token stays."""
+    ranked, order = logits.sort(descending=True, stable=True)
+    outside_top_k = torch.arange(logits.shape[1], device=logits.device) >= top_k
+    scaled = (ranked - ranked[:, :1]) / temperature.clamp(min=1e-20)
+    probs = scaled.masked_fill_(outside_top_k, -torch.inf).softmax(1)
+    outside_top_p = (probs.cumsum(1) - probs >= top_p) & (top_p < 1)
+    below_min_p = probs < min_p * probs[:, :1]
+    is_dropped = outside_top_k | outside_top_p | below_min_p
+    is_dropped[:, 0].fill_(False)
+    by_token = torch.empty_like(is_dropped).scatter_(1, order, is_dropped)
+    return logits.masked_fill(by_token, -torch.inf)
+
+
+def _logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> LogprobTensors:
+    logprobs = logits.log_softmax(1)
+    top = logprobs.topk(num_top)
+    of_token = logprobs.gather(1, token_ids[:, None].long())[:, 0]
+    return LogprobTensors(of_token, top.indices, top.values)
+
+
+def _concatenate(chunks: list[T]) -> T:
+    if len(chunks) == 1:
+        return chunks[0]
+    return map_tensors(lambda *parts: torch.cat(parts), *chunks)

@@ -1,0 +1,1 @@
+"""From options to a loaded model, a sized pool, compiled kernels and captured graphs."""

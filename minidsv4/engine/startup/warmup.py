@@ -1,0 +1,101 @@
+"""Dummy steps at start-up: to compile the kernels, to capture the graphs, and to time them."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from tqdm import tqdm
+
+from minidsv4.configs.options import EngineOptions
+from minidsv4.engine.graphs import Recorder, graph_sizes
+from minidsv4.engine.runner import ModelRunner
+from minidsv4.engine.stages import Stages
+from minidsv4.engine.startup.capacity import Capacity
+from minidsv4.engine.step import Step, dummy_step
+from minidsv4.kernels.ops.sampling import gumbel_sample
+from minidsv4.speculative.budget import RowBudget, StepTimes
+
+EAGER_TIMED_SIZES = (1, 2, 4, 6, 16, 64)  # without graphs each size takes long, so time only a few
+
+
+def compile_kernels(stages: Stages, capacity: Capacity) -> None:
+    """Kernels vary only with the power of two above the row count, so none compiles after this."""
+    powers_of_two = (1 << n for n in range(capacity.max_rows.bit_length() + 1))
+    sizes = sorted({min(size, capacity.max_rows) for size in powers_of_two}, reverse=True)
+    description = "Warming up (the first start compiles the kernels)"
+    max_seq_len = stages.state.max_seq_len
+    sampler = stages.sampler
+    for size in tqdm(sizes, desc=description, delay=1, disable=stages.tp.rank > 0):
+        step = dummy_step(size, max_seq_len)
+        stages.state.load(step)
+        final = stages.whole(step.shape, step.uses_replay_batch)
+
+        num_requests = min(size, capacity.max_requests)
+        logits = sampler.head(final.hidden_states[:num_requests])
+        requests = final.request_indices[:num_requests]
+        temperature = sampler.temperature[requests]
+        seeds = sampler.noise_seeds[requests]
+        token_ids = gumbel_sample(logits, temperature, seeds, final.positions[:num_requests])
+        if stages.drafter:
+            stages.draft(num_requests)
+
+    stages.state.load(dummy_step(0, max_seq_len))  # no rows, so the sink's `seq_len` stays 0
+    stages.state.accept(token_ids, num_spans=1, max_sampled=capacity.draft_block_size + 1)
+
+
+def capture_graphs(
+    runner: ModelRunner, record: Recorder, max_rows: int, max_requests: int, replay_enabled: bool
+) -> None:
+    """The largest come first, so that the smaller ones fit into their memory."""
+    graphs = runner.graphs
+    max_seq_len = runner.stages.state.max_seq_len
+    jobs = []
+    for size in reversed(graph_sizes(max_rows)):
+        jobs.append((graphs.capture, dummy_step(size, max_seq_len)))
+        if replay_enabled:  # one skipped row makes a step use a replay batch
+            jobs.append((graphs.capture, dummy_step(size, max_seq_len, num_skipped=1)))
+    if runner.stages.drafter:
+        for size in reversed(graph_sizes(max_requests)):
+            jobs.append((graphs.capture_draft, dummy_step(size, max_seq_len)))
+    quiet = runner.stages.tp.rank > 0
+    for capture, step in tqdm(jobs, desc="Capturing graphs", delay=1, disable=quiet):
+        capture(step, record)
+
+
+def create_budget(
+    options: EngineOptions, runner: ModelRunner, capacity: Capacity
+) -> RowBudget | None:
+    if not runner.stages.drafter:
+        return None
+    block_size = capacity.draft_block_size
+    if options.num_speculative_tokens:
+        return RowBudget(block_size, fixed=options.num_speculative_tokens)
+
+    def time_sizes(run: Callable[[Step], object], largest: int) -> dict[int, float]:
+        sizes = graph_sizes(largest)
+        if not runner.graphs.whole.sizes:
+            sizes = [size for size in sizes if size in EAGER_TIMED_SIZES]
+        return {size: _seconds(runner, run, dummy_step(size, size)) for size in sizes}
+
+    max_verified = min(capacity.max_rows, capacity.max_requests * (block_size + 1))
+    times = StepTimes(
+        verify=time_sizes(runner.run_model, max_verified),
+        draft=time_sizes(lambda step: runner.run_drafter(step.num_rows), capacity.max_requests),
+    )
+    # All ranks must choose the same budgets.
+    return RowBudget(block_size, times=runner.stages.tp.broadcast_message(times, StepTimes))
+
+
+def _seconds(runner: ModelRunner, run: Callable[[Step], object], step: Step) -> float:
+    """The better of two runs."""
+    device = runner.stages.state.device
+    synchronize = torch.get_device_module(device).synchronize
+    runner.stages.state.load(step)
+    seconds = []
+    for _ in range(2):
+        synchronize()
+        start = time.perf_counter()
+        run(step)
+        synchronize()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)

@@ -1,0 +1,61 @@
+"""Engram: a lookup by the hashes of the n-grams that end at each token."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from minidsv4.distributed import TensorParallelGroup
+from minidsv4.kernels.ops.engram import engram_gate
+from minidsv4.kernels.ops.kv_cache import gather_entries
+from minidsv4.kernels.ops.linear import linear
+from minidsv4.kernels.ops.quantization import QuantizedTensor
+from minidsv4.kernels.side_stream import SideStream
+from minidsv4.model.footprint import LookedUp
+from minidsv4.model.layers.hyper_connections import Streams
+
+_LOOKUP_STREAM = SideStream()
+
+
+@dataclass(eq=False)
+class NgramHash:
+    """The table is a run of *columns*, one for each n-gram size and head. All is in int64."""
+
+    token_classes: LookedUp[Tensor]  # [vocabulary + 1]; the last is for token -1, the padding
+    multipliers: Tensor  # [max n-gram size]
+    ngram_of_column: Tensor  # [columns] 0 for a 2-gram, 1 for a 3-gram, and so on
+    primes: Tensor  # [columns] the rows that each has
+    offsets: Tensor  # [columns] its first row
+
+    def __call__(self, token_history: Tensor) -> Tensor:
+        """From the tokens [rows, max n-gram size], latest first, to table rows [rows, columns]."""
+        terms = (self.token_classes[token_history] * self.multipliers).unbind(1)
+        _, *ngram_hashes = itertools.accumulate(terms, torch.bitwise_xor)
+        hashes = torch.stack(ngram_hashes, 1)
+        return hashes[:, self.ngram_of_column] % self.primes + self.offsets
+
+
+@dataclass(eq=False)
+class Engram:
+    """Each rank has some of the columns, so the table exists once however many ranks there are."""
+
+    hash: NgramHash
+    table: LookedUp[QuantizedTensor]  # [table rows, engram_head_dim], maybe in host memory
+    wkv: QuantizedTensor
+    qk_weight: Tensor  # float32 [hc_mult, hidden]: q_weight ⊙ k_weight
+    eps: float
+    dtype: torch.dtype
+    tp: TensorParallelGroup
+
+    def lookup(self, token_history: Tensor) -> Tensor:
+        """The embeddings [rows, columns · engram_head_dim], fetched while earlier layers run."""
+        with _LOOKUP_STREAM.fork(token_history):
+            return gather_entries(self.hash(token_history), self.table, self.dtype).flatten(1)
+
+    def __call__(self, streams: Streams, embeddings: Tensor) -> Streams:
+        values = streams.values
+        _LOOKUP_STREAM.join()
+        projected = self.tp.all_reduce(linear(embeddings, self.wkv))
+        keys_and_value = projected.unflatten(1, (-1, values.shape[2]))
+        return Streams(engram_gate(values, keys_and_value, self.qk_weight, self.eps), streams.pre)

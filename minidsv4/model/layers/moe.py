@@ -1,0 +1,48 @@
+"""A layer of experts. A rank has some routed experts whole, and some channels of the shared one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from minidsv4.distributed import TensorParallelGroup
+from minidsv4.kernels.ops.linear import SwiGLU
+from minidsv4.kernels.ops.moe import (
+    ExpertWeights,
+    Router,
+    Routes,
+    SublayerOutput,
+    fused_experts,
+    moe_sum,
+    route,
+)
+from minidsv4.model.footprint import LookedUp
+
+
+@dataclass(eq=False)
+class MoE:
+    router: Router
+    routed: LookedUp[ExpertWeights]
+    shared: ExpertWeights | None
+    activation: SwiGLU
+    tp: TensorParallelGroup
+    expert_bytes: int  # of one routed expert in the checkpoint
+    # For measurements. A step that replays a CUDA graph does not call it.
+    on_route: Callable[[Routes], None] | None = field(default=None, kw_only=True)
+
+    @property
+    def input_size(self) -> int:
+        """The hidden size, with any padding that the experts' weights have."""
+        return self.router.gate.shape[1]
+
+    def __call__(self, x: Tensor, token_ids: Tensor) -> SublayerOutput:
+        routes = self.route(x, token_ids)
+        if self.on_route:
+            self.on_route(routes)
+        y = fused_experts(x, routes, self.routed, self.shared, self.activation)
+        if self.tp.device_group:
+            return self.tp.all_reduce(moe_sum(y))
+        return y
+
+    def route(self, x: Tensor, token_ids: Tensor) -> Routes:
+        return route(x, self.router)

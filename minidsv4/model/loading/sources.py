@@ -1,0 +1,158 @@
+"""Where tensors come from: safetensors shards, or a random generator."""
+
+import re
+import zlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from minidsv4.configs.files import read_json
+from minidsv4.errors import StartupError
+from minidsv4.kernels.ops.quantization import E4M3, E4M3_MAX
+
+Encoding = Literal["float", "integer", "e4m3", "e2m1", "e8m0"]
+
+STORED_DTYPES: dict[Encoding, tuple[torch.dtype, ...]] = {
+    "float": (torch.float32, torch.bfloat16, torch.float16),
+    "integer": (torch.int64, torch.int32),
+    "e4m3": (E4M3,),
+    "e2m1": (torch.int8, torch.uint8, torch.float4_e2m1fn_x2),
+    "e8m0": (torch.float8_e8m0fnu, torch.uint8),
+}
+RANDOM_VALUES_AT_ONCE = 1 << 28  # bounds the temporaries
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor that the model expects in the checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]
+    encoding: Encoding = "float"
+    bound: int = 0  # integers lie below it
+    # Of a random stand-in.
+    mean: float = 0
+    std: float = 0
+
+
+class WeightSource(ABC):
+    def __init__(self, device: torch.device, description: str, quiet: bool) -> None:
+        self.device = device
+        self.progress = tqdm(desc=description, unit="B", unit_scale=True, delay=1, disable=quiet)
+
+    @abstractmethod
+    def read_into(self, out: Tensor, spec: TensorSpec, part: tuple[slice, ...]) -> None:
+        """Copy that part of the tensor into `out`, which is uint8 for a quantised encoding."""
+
+    def close(self, may_stay_unread: list[str]) -> None:
+        """Fail if a tensor was not read, unless its name matches one of the patterns."""
+        self.progress.close()
+
+
+class Checkpoint(WeightSource):
+    """Shards are memory-mapped, so only the wanted parts are read.
+
+    `aliases` has patterns for other spellings of the tensors' names, and their replacements.
+    """
+
+    def __init__(
+        self, folder: Path, device: torch.device, aliases: dict[str, str], quiet: bool = False
+    ) -> None:
+        self.unread: dict[str, tuple[Any, str]] = {}  # by name: the shard, and the name there
+        for path in _shard_paths(folder):
+            shard = _open_shard(path)
+            for stored_name in shard.keys():  # noqa: SIM118
+                name = stored_name
+                for pattern, replacement in aliases.items():
+                    name = re.sub(pattern, replacement, name)
+                self.unread[name] = (shard, stored_name)
+        super().__init__(device, "Loading weights", quiet)
+
+    def read_into(self, out: Tensor, spec: TensorSpec, part: tuple[slice, ...]) -> None:
+        if spec.name not in self.unread:
+            raise StartupError(f"the checkpoint lacks the tensor {spec.name}")
+        shard, stored_name = self.unread.pop(spec.name)
+        tensor: Tensor = shard.get_tensor(stored_name)
+        _check_tensor(tensor, spec)
+        if out.dtype == torch.uint8:
+            tensor = tensor.view(torch.uint8)
+        out.copy_(tensor[part])
+        self.progress.update(out.nbytes)
+
+    def close(self, may_stay_unread: list[str]) -> None:
+        super().close(may_stay_unread)
+        pattern = re.compile("|".join(may_stay_unread))
+        unused = [name for name in self.unread if not pattern.fullmatch(name)]
+        if unused:
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise StartupError(
+                f"the checkpoint has a tensor that the model does not use: {unused[0]}{more}"
+            )
+
+
+def _shard_paths(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [folder / "model.safetensors"]
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise StartupError(f"{index} has no weight_map from tensors to files")
+    return [folder / file for file in sorted(set(files.values()))]
+
+
+def _open_shard(path: Path) -> Any:
+    if not path.exists():
+        raise StartupError(f"the checkpoint has no {path}")
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{path} is truncated or damaged: {error}") from None
+
+
+def _check_tensor(tensor: Tensor, spec: TensorSpec) -> None:
+    dtypes = STORED_DTYPES[spec.encoding]
+    if tensor.shape != spec.shape or tensor.dtype not in dtypes:
+        raise StartupError(
+            f"the tensor {spec.name} is {tensor.dtype} {list(tensor.shape)}, "
+            f"but the config needs {dtypes[0]} {list(spec.shape)}"
+        )
+    has_indices = spec.encoding == "integer" and not tensor.is_meta
+    if has_indices and not 0 <= tensor.min() <= tensor.max() < spec.bound:
+        raise StartupError(f"the tensor {spec.name} has values outside 0 to {spec.bound - 1}")
+
+
+class RandomWeights(WeightSource):
+    """Seeded by name and part, so that ranks agree on what they all hold."""
+
+    def __init__(self, device: torch.device, quiet: bool = False) -> None:
+        super().__init__(device, "Making random weights", quiet)
+
+    def read_into(self, out: Tensor, spec: TensorSpec, part: tuple[slice, ...]) -> None:
+        if self.device.type == "meta":
+            return
+        seed = zlib.crc32(f"{spec.name} {part}".encode())
+        generator = torch.Generator(self.device).manual_seed(seed)
+        rows_at_once = max(1, RANDOM_VALUES_AT_ONCE // max(1, out[:1].numel()))
+        for rows in out.split(rows_at_once):
+            if spec.encoding == "e8m0":
+                rows.fill_(spec.mean)
+            else:
+                rows.copy_(self._draw(rows, spec, generator))
+        self.progress.update(out.nbytes)
+
+    def _draw(self, like: Tensor, spec: TensorSpec, generator: torch.Generator) -> Tensor:
+        """Made on the device, even for a tensor in host memory."""
+        if spec.encoding in ("integer", "e2m1"):
+            bound = 256 if spec.encoding == "e2m1" else spec.bound
+            return torch.empty_like(like, device=self.device).random_(bound, generator=generator)
+        values = torch.empty(like.shape, device=self.device)
+        values.normal_(spec.mean, spec.std, generator=generator)
+        if spec.encoding == "e4m3":
+            return values.clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3).view(torch.uint8)
+        return values
