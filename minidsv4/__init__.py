@@ -1,6 +1,7 @@
 """A minimal reference inference server for DeepSeek-V4-style models.
 
-The names here are the public interface, with the command line and the HTTP routes. Every submodule is internal.
+The names here are the public interface, with the command line and the HTTP routes. Every
+submodule is internal.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -12,13 +13,27 @@ from minidsv4.text.transcript import Completion
 
 if TYPE_CHECKING:
     from minidsv4.llm import LLM
+    from minidsv4.reference.api import ReferenceModel
 
-__all__ = ["LLM", "Completion", "Logprobs", "RequestError", "SamplingParams", "StartupError"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Logprobs",
+    "ReferenceModel",
+    "RequestError",
+    "SamplingParams",
+    "StartupError",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name != "LLM":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from minidsv4.llm import LLM  # only now, since the server's front end runs without torch
+    # These two are imported only when asked for, since the server's front end runs without torch.
+    if name == "LLM":
+        from minidsv4.llm import LLM
 
-    return LLM
+        return LLM
+    if name == "ReferenceModel":
+        from minidsv4.reference.api import ReferenceModel
+
+        return ReferenceModel
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
