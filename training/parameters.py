@@ -1,103 +1,131 @@
-"""Trainable tensors under the checkpoint's names, their rounding, and their export in the release's format."""
+"""Trainable tensors under the checkpoint's names, their rounding, and their export."""
 
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from minidsv4.kernels.formats import E4M3, INDEX, WINDOW, Format, Packed, pack
+from minidsv4.reference.checkpoint import Checkpoint
+from minidsv4.reference.rounding import (
+    E2M1_MAGNITUDES,
+    E4M3,
+    INDEX,
+    WINDOW,
+    BlockFormat,
+    quantize,
+    round_trip,
+)
 
-Kind = Literal["float32", "bfloat16", "fp8", "fp4", "table"]
-FORMATS = {"fp8": Format("e4m3", "e8m0", 32 * 32, 1e-8), "fp4": INDEX, "table": WINDOW}
+# How the release's format stores a tensor. "fp4" is for routed experts, and "table" for Engram's.
+Storage = Literal["float32", "bfloat16", "fp8", "fp4", "table"]
+
+TILE = 32  # An FP8 weight has one scale for each TILE × TILE values.
+FP8_TILES = BlockFormat(E4M3, block_size=TILE * TILE, min_amax=1e-8)
+FP4_ROWS = INDEX
+TABLE_ROWS = WINDOW
 
 
 def straight_through(x: Tensor, rounded: Tensor) -> Tensor:
+    """Has the values of `rounded` and the gradient of `x`."""
     return rounded.detach() + (x - x.detach())
 
 
-def _tiles(x: Tensor) -> Tensor:
-    """An FP8 weight has a scale for each 32 × 32 values."""
-    return x.unflatten(0, (-1, 32)).unflatten(2, (-1, 32)).transpose(1, 2).flatten(2)
+def to_tiles(weight: Tensor) -> Tensor:
+    """[rows, columns] to [rows / TILE, columns / TILE, TILE²]."""
+    return weight.unflatten(0, (-1, TILE)).unflatten(2, (-1, TILE)).transpose(1, 2).flatten(2)
 
 
-def _untiled(x: Tensor) -> Tensor:
-    return x.unflatten(2, (32, 32)).transpose(1, 2).flatten(2).flatten(0, 1)
+def from_tiles(tiles: Tensor) -> Tensor:
+    return tiles.unflatten(2, (TILE, TILE)).transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def round_weight(weight: Tensor, storage: Storage) -> Tensor:
+    if storage == "float32":
+        return weight
+    if storage == "bfloat16":
+        return weight.bfloat16().float()
+    if storage == "fp8":
+        return from_tiles(round_trip(to_tiles(weight), FP8_TILES))
+    return round_trip(weight, FP4_ROWS if storage == "fp4" else TABLE_ROWS)
+
+
+def pack_e2m1(elements: Tensor) -> Tensor:
+    """E2M1 values [rows, columns] to int8 [rows, columns / 2]. The low nibble comes first."""
+    magnitude_codes = torch.bucketize(elements.abs(), torch.tensor(E2M1_MAGNITUDES))
+    codes = (magnitude_codes + 8 * elements.signbit()).to(torch.uint8)
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int8)
+
+
+def export_tensor(name: str, weight: Tensor, storage: Storage) -> dict[str, Tensor]:
+    """The tensor as it goes on disk, and its scales if it is quantised."""
+    if storage in ("float32", "bfloat16"):
+        return {name: weight.to(getattr(torch, storage))}
+    if storage == "fp8":
+        elements, scales = quantize(to_tiles(weight), FP8_TILES)
+        stored = from_tiles(elements.flatten(2)).to(torch.float8_e4m3fn)
+    elif storage == "fp4":
+        elements, scales = quantize(weight, FP4_ROWS)
+        stored = pack_e2m1(elements.flatten(1))
+    else:
+        elements, scales = quantize(weight, TABLE_ROWS)
+        stored = elements.flatten(1).to(torch.float8_e4m3fn)
+    scale_name = name.removesuffix("weight") + "scale"
+    return {name: stored, scale_name: scales.flatten(1).to(torch.float8_e8m0fnu)}
 
 
 class Parameters:
-    """A tensor is made when it is first asked for. An FP4 one is a stack, with `{}` for the expert in its name."""
+    """A tensor is made when it is first asked for: at random, or from `checkpoint`.
 
-    def __init__(self, device: str) -> None:
-        self.device, self.rounded = device, False
-        self.values: dict[str, Tensor] = {}
-        self.kinds: dict[str, Kind] = {}
-        self.earlier: dict[str, Tensor] = {}  # an export to start from
+    An FP4 tensor is a stack of all of a layer's experts. Its name has `{}` for the expert's id.
+    """
 
-    def __call__(
+    def __init__(self, device: str, checkpoint: Checkpoint | None) -> None:
+        self.device = device
+        self.checkpoint = checkpoint
+        self.rounding = False
+        self.tensors: dict[str, Tensor] = {}
+        self.storages: dict[str, Storage] = {}
+
+    def get(
         self,
         name: str,
-        kind: Kind,
+        storage: Storage,
         *shape: int,
         mean: float | Tensor = 0,
-        spread: float | None = None,
+        std: float | None = None,
     ) -> Tensor:
-        if name not in self.values:
-            spread = shape[-1] ** -0.5 if spread is None else spread
-            start = (
-                self._imported(name, kind, shape[0])
-                if self.earlier
-                else torch.randn(shape) * spread + mean
-            )
-            self.values[name], self.kinds[name] = start.to(self.device).requires_grad_(), kind
-        x = self.values[name]
-        if not (self.rounded and x.requires_grad) or kind == "float32":
-            return x
-        if kind == "bfloat16":
-            return straight_through(x, x.bfloat16().float())
-        values = pack((_tiles(x) if kind == "fp8" else x).detach(), FORMATS[kind]).unpack()
-        return straight_through(x, _untiled(values) if kind == "fp8" else values)
+        """By default, a random matrix keeps the size of its input."""
+        if name not in self.tensors:
+            if self.checkpoint is None:
+                std = shape[-1] ** -0.5 if std is None else std
+                initial = torch.randn(shape) * std + mean
+            elif storage == "fp4":
+                num_experts, *matrix_shape = shape
+                names = [name.format(expert_id) for expert_id in range(num_experts)]
+                experts = [self.checkpoint.tensor(expert, *matrix_shape) for expert in names]
+                initial = torch.stack(experts)
+            else:
+                initial = self.checkpoint.tensor(name, *shape)
+            self.tensors[name] = initial.to(self.device).requires_grad_()
+            self.storages[name] = storage
 
-    def _imported(self, name: str, kind: Kind, count: int) -> Tensor:
-        if "{}" in name:
-            return torch.stack(
-                [self._imported(name.format(expert), kind, 0) for expert in range(count)]
-            )
-        if kind not in FORMATS:
-            return self.earlier[name].float()
-        data, scale = (
-            self.earlier[own].view(torch.uint8)
-            for own in (name, name.removesuffix("weight") + "scale")
-        )
-        return Packed(
-            data, scale.repeat_interleave(len(data) // len(scale), 0), FORMATS[kind]
-        ).unpack()
+        tensor = self.tensors[name]
+        if self.rounding and tensor.requires_grad:
+            return straight_through(tensor, round_weight(tensor.detach(), storage))
+        return tensor
 
     def freeze(self) -> None:
-        """The tensors made so far keep the values that they have now, which spares rounding them at each use."""
-        self.values = {name: self(name, kind).detach() for name, kind in self.kinds.items()}
+        """Stops training the tensors made so far. They are rounded once, and not at each use."""
+        for name, storage in self.storages.items():
+            self.tensors[name] = round_weight(self.tensors[name].detach(), storage)
 
     def export(self) -> dict[str, Tensor]:
-        tensors = {}
-        for name, value in self.values.items():
-            x, kind = value.detach().cpu(), self.kinds[name]
-            if kind not in FORMATS:
-                tensors[name] = x.to(getattr(torch, kind))
-                continue
-            packed = pack(_tiles(x) if kind == "fp8" else x, FORMATS[kind])
-            data, scale = (
-                (_untiled(packed.data), packed.scale[..., 0])
-                if kind == "fp8"
-                else (packed.data, packed.scale)
-            )
-            data, scale = (
-                data.view(torch.int8 if kind == "fp4" else E4M3),
-                scale.view(torch.float8_e8m0fnu),
-            )
-            for expert, parts in enumerate(
-                zip(data, scale, strict=True) if kind == "fp4" else [(data, scale)]
-            ):
-                own = name.format(expert)
-                tensors[own], tensors[own.removesuffix("weight") + "scale"] = (
-                    part.clone() for part in parts
-                )
-        return tensors
+        exported: dict[str, Tensor] = {}
+        for name, storage in self.storages.items():
+            tensor = self.tensors[name].detach().cpu()
+            if storage == "fp4":
+                for expert_id, weight in enumerate(tensor):
+                    exported |= export_tensor(name.format(expert_id), weight, storage)
+            else:
+                exported |= export_tensor(name, tensor, storage)
+        return exported

@@ -1,102 +1,133 @@
-"""Trains the model, then its drafter, and exports both: python -m training.train stories.jsonl FOLDER"""
+"""Trains the model, then its drafter, and exports both.
+
+python -m training.train stories.jsonl FOLDER
+"""
 
 import argparse
 import json
 import random
 from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from minidsv4.configs.deepseek import DeepseekV41Config
-from minidsv4.kernels import dispatch
-from minidsv4.model.engram import classes_of_tokens
-from training.config import CONFIG, PAD, SPECIAL_TOKENS
-from training.data import Batches, as_chats, batch_of, read_stories, train_tokenizer
-from training.model import Model, Pass
+from minidsv4.reference.checkpoint import Checkpoint, read_tensors
+from minidsv4.reference.engram import classify_tokens
+from training.config import BOS, CONFIG, EOS, PAD, SPECIAL_TOKENS
+from training.data import Batch, BatchSampler, as_chats, collate, read_stories, train_tokenizer
+from training.model import Auxiliary, Model
+from training.parameters import Parameters
 
-ROUNDED_FROM, REPLAYED_FROM = 0.7, 0.8  # shares of the model's steps
-ANCHORS = 32  # drafts for each sequence in a step
-BALANCING = 0.002  # how far a step moves an expert's bias towards an even load
+ROUNDING_FROM = 0.7  # the share of the model's steps after which weights and caches are rounded
+REPLAY_FROM = 0.8  # and after which prompts run under bounded replay
+NUM_ANCHORS = 32  # drafts for each sequence in a step
+BIAS_UPDATE_RATE = 0.002  # how far a step moves an expert's bias towards an even load
 
 
-def story_loss(
-    model: Model, tokens: Tensor, prompt_length: Tensor, replays: bool
-) -> tuple[Tensor, Pass]:
+def story_loss(model: Model, batch: Batch, replay: bool) -> tuple[Tensor, Auxiliary]:
     """Cross-entropy after the prompt."""
-    logits, _, run = model(tokens, (prompt_length - model.c.sliding_window) * replays)
-    targets = tokens.masked_fill(run.position < prompt_length[:, None], PAD)[:, 1:]
-    return F.cross_entropy(logits[:, :-1].flatten(0, 1), targets.flatten(), ignore_index=PAD), run
+    replay_start = torch.zeros_like(batch.prompt_lengths)
+    if replay:
+        replay_start = batch.prompt_lengths - model.config.sliding_window
+    output = model(batch.token_ids, replay_start)
+    positions = torch.arange(batch.token_ids.shape[1], device=batch.token_ids.device)
+    targets = batch.token_ids.masked_fill(positions < batch.prompt_lengths[:, None], PAD)
+    logits = output.logits[:, :-1].flatten(0, 1)
+    loss = F.cross_entropy(logits, targets[:, 1:].flatten(), ignore_index=PAD)
+    return loss, output.auxiliary
 
 
-def draft_loss(model: Model, tokens: Tensor, prompt_length: Tensor) -> tuple[Tensor, Pass]:
-    """The DSpark paper's: mostly the distance to the model's distribution, and the confidence that predicts it."""
-    B, k = model.c.dspark_block_size, torch.arange(model.c.dspark_block_size, device=tokens.device)
+def draft_loss(model: Model, batch: Batch) -> tuple[Tensor, Auxiliary]:
+    """The DSpark paper's loss.
+
+    It is mostly the distance to the model's distribution, which the confidence head predicts.
+    """
+    block_size = model.config.dspark_block_size
+    token_ids = batch.token_ids
+    device = token_ids.device
     with torch.no_grad():
-        own, taps, _ = model(tokens, prompt_length - model.c.sliding_window)
-    choices = ((tokens != PAD).sum(1) - B - prompt_length).clamp(min=1)[:, None]
-    anchors = (
-        prompt_length[:, None]
-        - 1
-        + (torch.rand(len(tokens), ANCHORS, device=tokens.device) * choices).long()
+        target = model(token_ids, batch.prompt_lengths - model.config.sliding_window)
+
+    # Anchors lie between the prompt's last token and the last position that a whole block follows.
+    seq_lens = (token_ids != PAD).sum(1)
+    num_choices = (seq_lens - block_size - batch.prompt_lengths).clamp(min=1)
+    draws = torch.rand(len(token_ids), NUM_ANCHORS, device=device)
+    anchors = batch.prompt_lengths[:, None] - 1 + (draws * num_choices[:, None]).long()
+    draft = model.draft(token_ids, target.taps, anchors)
+
+    sequences = torch.arange(len(token_ids), device=device)[:, None, None]
+    offsets = torch.arange(block_size, device=device)
+    positions = anchors[..., None] + 1 + offsets  # [batch, anchors, block_size]
+    next_ids = token_ids[sequences, positions + 1]
+    cross_entropy = F.cross_entropy(draft.logits.movedim(3, 1), next_ids, reduction="none")
+    target_probs = target.logits[sequences, positions].softmax(-1)
+    distance = (draft.logits.softmax(-1) - target_probs).abs().sum(-1)
+    acceptance_rate = 1 - distance.detach() / 2
+    confidence_loss = F.binary_cross_entropy_with_logits(
+        draft.confidence, acceptance_rate, reduction="none"
     )
-    logits, confidence, run = model.draft(tokens, taps, anchors)
-    sequence, position = (
-        torch.arange(len(tokens), device=tokens.device)[:, None, None],
-        anchors[..., None] + 1 + k,
-    )
-    entropy = F.cross_entropy(
-        logits.movedim(3, 1), tokens[sequence, position + 1], reduction="none"
-    )
-    distance = (logits.softmax(3) - own[sequence, position].softmax(3)).abs().sum(3)
-    doubt = F.binary_cross_entropy_with_logits(
-        confidence, 1 - distance.detach() / 2, reduction="none"
-    )
-    return ((0.1 * entropy + 0.9 * distance + doubt) * (-k / B).exp()).mean(), run
+    row_losses = 0.1 * cross_entropy + 0.9 * distance + confidence_loss
+    row_weights = (-offsets / block_size).exp()
+    return (row_losses * row_weights).mean(), draft.auxiliary
 
 
 def fit(
-    model: Model, name: str, steps: int, loss_at: Callable[[float], tuple[Tensor, Pass]]
+    model: Model, name: str, steps: int, loss_at: Callable[[float], tuple[Tensor, Auxiliary]]
 ) -> None:
-    """Trains the tensors that are not frozen. `loss_at` takes the share of the steps that is done."""
-    loss_at(0)  # makes the tensors
-    values = model.p.values
-    trained = [value for value in values.values() if value.requires_grad]
+    """Trains the tensors that are not frozen. `loss_at` takes the share of steps that are done."""
+    loss_at(0)  # The first forward pass makes the tensors.
+    tensors = model.params.tensors
+    trained = [tensor for tensor in tensors.values() if tensor.requires_grad]
     groups = [
-        {"params": [x for x in trained if (x.dim() > 1) == decays], "weight_decay": 0.1 * decays}
-        for decays in (0, 1)
+        {"params": [tensor for tensor in trained if tensor.dim() == 1], "weight_decay": 0.0},
+        {"params": [tensor for tensor in trained if tensor.dim() > 1], "weight_decay": 0.1},
     ]
     optimizer = torch.optim.AdamW(groups, lr=2e-3, betas=(0.9, 0.95), fused=True)
+    warmup_steps = 0.05 * steps
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (0.05 * steps), 1 - step / steps)
+        optimizer, lambda step: min((step + 1) / warmup_steps, 1 - step / steps)
     )
     for step in range(steps):
-        loss, run = loss_at(step / steps)
+        loss, auxiliary = loss_at(step / steps)
         optimizer.zero_grad()
-        (loss + 0.1 * run.index_loss).backward()
+        (loss + 0.1 * auxiliary.index_loss).backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         schedule.step()
-        for bias, load in run.loads.items():
-            values[bias].data += BALANCING * (load.mean() - load).sign()
+        for bias_name, loads in auxiliary.expert_loads.items():
+            tensors[bias_name].data += BIAS_UPDATE_RATE * (loads.mean() - loads).sign()
         if step % max(1, steps // 20) == 0:
             print(f"{name} step {step}: loss {loss.item():.3f}", flush=True)
 
 
-def fit_both(model: Model, batches: Batches, steps: int, draft_steps: int) -> None:
-    def model_loss(done: float) -> tuple[Tensor, Pass]:
-        model.p.rounded = model.rounds_caches = done >= ROUNDED_FROM
-        return story_loss(model, *batches.draw(openings=True), replays=done >= REPLAYED_FROM)
+def fit_model(model: Model, sampler: BatchSampler, steps: int) -> None:
+    def loss_at(progress: float) -> tuple[Tensor, Auxiliary]:
+        model.params.rounding = model.rounds_caches = progress >= ROUNDING_FROM
+        return story_loss(model, sampler.draw(openings=True), replay=progress >= REPLAY_FROM)
 
-    fit(model, "model", steps, model_loss)
-    model.p.rounded = model.rounds_caches = True
-    model.p.freeze()
-    fit(model, "drafter", draft_steps, lambda _: draft_loss(model, *batches.draw(openings=False)))
+    fit(model, "model", steps, loss_at)
+
+
+def fit_drafter(model: Model, sampler: BatchSampler, steps: int) -> None:
+    model.params.rounding = model.rounds_caches = True
+    model.params.freeze()
+    fit(model, "drafter", steps, lambda _: draft_loss(model, sampler.draw(openings=False)))
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer_config = {
+        "bos_token": SPECIAL_TOKENS[BOS],
+        "eos_token": SPECIAL_TOKENS[EOS],
+        "pad_token": SPECIAL_TOKENS[PAD],
+        "tokenizer_class": "PreTrainedTokenizerFast",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
 
 
 def train(
@@ -112,34 +143,35 @@ def train(
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
     stories, held_out = read_stories(corpus)
-    tokenizer = (
-        Tokenizer.from_file(f"{start}/tokenizer.json")
-        if start
-        else train_tokenizer(stories, CONFIG["vocab_size"])
-    )
+    if start:
+        tokenizer = Tokenizer.from_file(str(start / "tokenizer.json"))
+    else:
+        tokenizer = train_tokenizer(stories, CONFIG["vocab_size"])
+    token_classes = classify_tokens(tokenizer)
+    config_fields = CONFIG | {
+        "vocab_size": len(token_classes),
+        "engram_compressed_vocab_size": len(set(token_classes)),
+    }
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    names = dict(zip(["bos_token", "eos_token", "pad_token"], SPECIAL_TOKENS, strict=False))
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps(names | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    )
-    classes = classes_of_tokens(folder / "tokenizer.json")
-    config = CONFIG | {"vocab_size": len(classes), "engram_compressed_vocab_size": max(classes) + 1}
-    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    save_tokenizer(tokenizer, folder)
+    (folder / "config.json").write_text(json.dumps(config_fields, indent=1))
 
-    model = Model(DeepseekV41Config(**config), classes, device)
-    model.p.earlier = load_file(start / "model.safetensors") if start else {}
-    with mock.patch.object(
-        dispatch, "runs_kernels", lambda x: False
-    ):  # the kernels have no gradients
-        fit_both(model, Batches(stories, tokenizer, batch, device), steps, draft_steps)
-        if held_out:
-            with torch.no_grad():
-                loss, _ = story_loss(
-                    model, *batch_of(as_chats(held_out[:256], tokenizer), device), replays=True
-                )
-            print(f"held-out loss: {loss:.3f}")
-    save_file(model.p.export(), folder / "model.safetensors")
+    config = DeepseekV41Config(**config_fields)
+    checkpoint = None
+    if start:
+        checkpoint = Checkpoint(
+            start, config, read_tensors(start), torch.float32, torch.device(device)
+        )
+    model = Model(config, torch.tensor(token_classes), Parameters(device, checkpoint))
+    sampler = BatchSampler(stories, tokenizer, batch, device)
+    fit_model(model, sampler, steps)
+    fit_drafter(model, sampler, draft_steps)
+    if held_out:
+        held_out_batch = collate(as_chats(held_out[:256], tokenizer), device)
+        with torch.no_grad():
+            loss, _ = story_loss(model, held_out_batch, replay=True)
+        print(f"held-out loss: {loss:.3f}")
+    save_file(model.params.export(), folder / "model.safetensors")
     return model
 
 

@@ -31,7 +31,7 @@ def classify_tokens(tokenizer: Tokenizer) -> list[int]:
         text = tokenizer.decode([token_id], skip_special_tokens=False)
         if "\ufffd" in text:
             # Pieces of characters all decode to U+FFFD, so their spelling tells them apart.
-            key = tokenizer.id_to_token(token_id)
+            key = str(tokenizer.id_to_token(token_id))
         else:
             key = re.sub(r"[ \t\r\n]+", " ", fold.normalize_str(text))
             if key != " ":

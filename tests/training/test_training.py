@@ -1,4 +1,4 @@
-"""The training code's forward pass, against the engine's on what it exports."""
+"""The training code's forward pass, against the engine and the reference on what it exports."""
 
 import json
 import random
@@ -6,70 +6,83 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import Job, assert_close, drafts, engine_for, prompt_logits, random_tokens, run
 
+from minidsv4 import LLM, ReferenceModel, SamplingParams
 from training.topics import draw_topic
 from training.train import train
 
-PROMPT = [
-    token % 300 for token in random_tokens(80, seed=1)
-]  # longer than the window, and than all candidates
+# This is longer than the window, and than all candidate blocks together.
+PROMPT = random.Random(1).choices(range(11, 300), k=80)
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("trained"), random.Random(0)
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("trained")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    rng = random.Random(0)
     topics = [draw_topic(rng, ["fern", "lamp"]) for _ in range(40)]
     stories = [
-        dict(hero=t.hero, request=t.request, story=f"Once there was {t.told}. It was glad.")
-        for t in topics
+        dict(
+            hero=topic.hero,
+            request=topic.request,
+            story=f"Once there was {topic.subject}. It was glad.",
+        )
+        for topic in topics
     ]
-    (folder / "stories.jsonl").write_text("\n".join(map(json.dumps, stories)))
-    return train(
-        folder / "stories.jsonl", folder, steps=5, draft_steps=2, batch=2, device="cpu"
-    ), folder
+    corpus = folder / "stories.jsonl"
+    corpus.write_text("\n".join(map(json.dumps, stories)))
+    return train(corpus, folder, steps=5, draft_steps=2, batch=2, device="cpu")
 
 
 @torch.no_grad()
-def forward(model, tokens, replay_start=0, rounds_caches=False):
+def forward(model, token_ids, replay_start=0, rounds_caches=False):
     model.rounds_caches = rounds_caches
-    return model(torch.tensor([tokens]), torch.tensor([replay_start]))
+    return model(torch.tensor([token_ids]), torch.tensor([replay_start]))
 
 
-@pytest.mark.parametrize("first", [1, 50])
-def test_logits(trained, first):
-    model, folder = trained
-    logits = forward(model, PROMPT, first - model.c.sliding_window)[0][0]
-    assert_close(prompt_logits(engine_for(folder), PROMPT, first), logits[first - 1 :])
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
-def test_logits_with_rounded_caches(trained):
-    model, folder = trained
-    served = prompt_logits(engine_for(folder, kv_cache_dtype="auto"), PROMPT)
-    rounded, plain = (
-        (served - forward(model, PROMPT, 0, on)[0][0]).abs().amax(1) for on in (True, False)
-    )
-    assert (
-        rounded[:8].max() < 1e-3 < plain[:8].min()
-    )  # later rows may follow a value that rounded the other way
+@pytest.mark.parametrize("replay_start", [0, 34])
+def test_logits(model, folder, replay_start):
+    expected = ReferenceModel.load(folder).forward(PROMPT, replay_start).logits
+    assert_close(forward(model, PROMPT, replay_start).logits[0, replay_start:], expected)
 
 
-def test_training_goes_on_from_an_export(trained, tmp_path):
-    model, folder = trained
-    with mock.patch("torch.optim.AdamW.step"), mock.patch("training.train.BALANCING", 0):
+def test_the_engine_serves_the_export(model, folder):
+    llm = LLM(folder, device="cpu", kv_cache_dtype="float32", max_model_len=128)
+    params = SamplingParams(max_tokens=0, prompt_logprobs_from=50)
+    (answer,) = llm.generate(PROMPT, params)
+    served = torch.tensor([token.logprob for token in answer.prompt_logprobs])
+
+    logits = forward(model, PROMPT, 50 - model.config.sliding_window).logits[0]
+    assert_close(logits.log_softmax(-1)[range(49, 79), PROMPT[50:]], served)
+
+
+def test_logits_with_rounded_caches(model, folder):
+    # Only the first rows are compared: later ones may follow a value that rounded the other way.
+    expected = ReferenceModel.load(folder, rounding=True).forward(PROMPT).logits[:8]
+    assert_close(forward(model, PROMPT, rounds_caches=True).logits[0, :8], expected)
+    unrounded = forward(model, PROMPT).logits[0, :8]
+    assert (unrounded - expected).abs().amax(1).min() > 1e-3
+
+
+def test_training_goes_on_from_an_export(model, folder, tmp_path):
+    with mock.patch("torch.optim.AdamW.step"), mock.patch("training.train.BIAS_UPDATE_RATE", 0):
         again = train(folder / "stories.jsonl", tmp_path, 1, 1, 2, "cpu", start=folder)
-    assert_close(forward(again, PROMPT)[0], forward(model, PROMPT)[0])
+    assert_close(forward(again, PROMPT).logits, forward(model, PROMPT).logits)
 
 
-def test_drafts(trained):
-    model, folder = trained
-    with drafts(engine := engine_for(folder, proposals=5, decoder_replay="off")) as seen:
-        (result,) = run(engine, Job(PROMPT[:74], 3))
-    proposals, logits, confidence = seen[0, 73]
-    tokens = PROMPT[:74] + result.tokens[:1] + proposals.tolist()
+def test_drafts(model, folder):
+    reference = ReferenceModel.load(folder)
+    expected = reference.draft(reference.forward(PROMPT), 73, PROMPT[74])
+    token_ids = PROMPT[:75] + expected.tokens.tolist()
+    taps = forward(model, token_ids).taps
     with torch.no_grad():
-        own_logits, own_confidence, _ = model.draft(
-            torch.tensor([tokens]), forward(model, tokens)[1], torch.tensor([[73]])
-        )
-    assert_close(logits, own_logits[0, 0])
-    assert_close(confidence, own_confidence[0, 0])
+        draft = model.draft(torch.tensor([token_ids]), taps, anchors=torch.tensor([[20, 73]]))
+    assert_close(draft.logits[0, 1], expected.logits)
+    assert_close(draft.confidence[0, 1], expected.confidence)
