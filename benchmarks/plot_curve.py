@@ -1,4 +1,7 @@
-"""Draws the benchmark's curve: minidsv4 bench --cases curve | python benchmarks/plot_curve.py docs/throughput.png"""
+"""Draws throughput against the speed of each request.
+
+minidsv4 bench --cases curve | python benchmarks/plot_curve.py docs/throughput.png
+"""
 
 import re
 import sys
@@ -6,19 +9,15 @@ import sys
 import matplotlib.pyplot as plt
 
 text = sys.stdin.read()
-points = [
-    tuple(map(int, found))
-    for found in re.findall(r"batch (\d+) .* (\d+) tokens/s each, (\d+) in all", text)
-]
+gpu_name = re.findall(r"(.*): .* TB/s", text)[0]
+lines = re.findall(r"batch (\d+) .* (\d+) tokens/s each, (\d+) in all", text)
+batch_sizes, speeds, throughputs = zip(*(map(int, line) for line in lines), strict=True)
+
 figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
-axes.plot([each for _, each, _ in points], [total for _, _, total in points], "o-")
-for batch, each, total in points:
-    axes.annotate(f"batch {batch}", (each, total), xytext=(6, 4), textcoords="offset points")
-axes.set(
-    xlabel="tokens/s for each request",
-    ylabel="tokens/s in all",
-    title=re.findall(r"(.*): .* TB/s", text)[0],
-)
+axes.plot(speeds, throughputs, "o-")
+for batch_size, *point in zip(batch_sizes, speeds, throughputs, strict=True):
+    axes.annotate(f"batch {batch_size}", point, xytext=(6, 4), textcoords="offset points")
+axes.set(xlabel="tokens/s for each request", ylabel="tokens/s in all", title=gpu_name)
 axes.margins(0.15)
 axes.set(xlim=0, ylim=0)
 axes.grid(alpha=0.3)

@@ -1,6 +1,9 @@
-"""transformers' decode step on a GPU, with random weights in bfloat16: python benchmarks/transformers_decode.py NAME
+"""transformers' decode step on a GPU, with random weights in bfloat16.
 
-Its FP4 and FP8 kernels are separate downloads. Without them V4-Flash fits only with 16 experts, which is in its favour.
+    python benchmarks/transformers_decode.py GEOMETRY
+
+Its FP4 and FP8 kernels are separate downloads. Without them V4-Flash fits only with 16 experts,
+which is in its favour.
 """
 
 import itertools

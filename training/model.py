@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minidsv4.configs.deepseek import DeepseekV41Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.reference import ops
 from minidsv4.reference.engram import NgramHasher, add_gated_value
 from minidsv4.reference.model import CompressedKV, Selection
@@ -89,7 +89,7 @@ class Model:
 
     def compressor(self, x: Tensor, name: str, layer_id: int, positions: Tensor) -> CompressedKV:
         config = self.config
-        ratio = config.ratio(layer_id)
+        ratio = config.compress_ratio(layer_id)
         groups = x.unflatten(1, (-1, ratio))
         group_starts = positions[:, ::ratio]
         values = self.linear(groups, f"{name}.compressor.wkv", config.head_dim, "bfloat16")
@@ -118,7 +118,7 @@ class Model:
         head_weights = self.linear(x, f"{name}.weights_proj", num_heads, "bfloat16")
         scores = ops.index_scores(index_q, head_weights, state.compressed.index_keys)
 
-        num_visible = (state.positions + 1) // config.ratio(layer_id)
+        num_visible = (state.positions + 1) // config.compress_ratio(layer_id)
         visible = torch.arange(scores.shape[-1], device=x.device) < num_visible[..., None]
         state.auxiliary.index_loss += index_loss(scores, visible, q, state.compressed.kv.detach())
 
@@ -160,7 +160,7 @@ class Model:
             state.selection = self.indexer(
                 x.detach(), q_latent.detach(), q.detach(), f"{name}.indexer", layer_id, state
             )
-        if config.ratio(layer_id):
+        if config.compress_ratio(layer_id):
             assert state.compressed and state.selection
             entries = state.compressed.kv
             selected = ops.indices_to_mask(state.selection.topk_indices, entries.shape[1])
@@ -180,7 +180,8 @@ class Model:
         config = self.config
         hidden_size = config.hidden_size
         inner_size = config.moe_intermediate_size
-        num_experts, top_k = config.experts(layer_id)
+        num_experts = config.num_experts(layer_id)
+        top_k = config.experts_per_token(layer_id)
 
         router_logits = self.linear(x, f"{name}.gate", num_experts, "bfloat16")
         bias = self.params.get(f"{name}.gate.bias", "float32", num_experts, std=0)

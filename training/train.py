@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from minidsv4.configs.deepseek import DeepseekV41Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.reference.checkpoint import Checkpoint, read_tensors
 from minidsv4.reference.engram import classify_tokens
 from training.config import BOS, CONFIG, EOS, PAD, SPECIAL_TOKENS

@@ -1,39 +1,43 @@
-"""Loaded into the engine's process by serve_load.py: profiles 30 DSpark steps once 64 requests are decoding."""
+"""Loaded into the engine's process by serve_load.py: profiles DSpark steps of 64 requests."""
 
 import sys
 
+NUM_REQUESTS = 64
+FIRST_STEP = 5
+NUM_STEPS = 40
+
 if "minidsv4.server.worker" in sys.orig_argv:
     import torch
-    from profile_step import kernels_of, shares
+    from profile_step import kernels_of, time_by_kernel
 
     from minidsv4.engine.engine import Engine
-    from minidsv4.engine.request import Output
+    from minidsv4.engine.outputs import Output
 
-    plain_step, steps = Engine.step, 0
+    unwatched_step = Engine.step
+    steps_at_full_load = 0
     profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
 
+    def report() -> None:
+        kernels = kernels_of(profile)
+        # Starting the profiler stalls the host, so the first quarter is left out.
+        spent = time_by_kernel(kernels[len(kernels) // 4 :])
+        step_ms = spent.total() / (NUM_STEPS * 3 / 4) / 1e3
+        idle = spent["(idle)"] / spent.total()
+        print(f"GPU idle: {idle:.2%} of {step_ms:.1f} ms a step", flush=True)
+
     def step(engine: Engine) -> list[Output]:
-        global steps
-        if (
-            steps
-            or sum(
-                len(request.tokens) > request.prompt_length for request in engine.scheduler.running
-            )
-            == 64
-        ):
-            steps += 1
-        if steps == 1 and engine.budget:
+        global steps_at_full_load
+        running = engine.scheduler.running
+        num_decoding = sum(len(r.token_ids) > r.num_prompt_tokens for r in running)
+        if steps_at_full_load or num_decoding == NUM_REQUESTS:
+            steps_at_full_load += 1
+        if steps_at_full_load == 1 and engine.budget:
             engine.budget.fixed = 2  # left alone, it would stop drafting for random weights
-        elif steps == 5:
+        elif steps_at_full_load == FIRST_STEP:
             profile.start()
-        elif steps == 45:
+        elif steps_at_full_load == FIRST_STEP + NUM_STEPS:
             profile.stop()
-            kernels = kernels_of(profile)
-            spent = shares(kernels[len(kernels) // 4 :])  # starting the profiler stalls the host
-            print(
-                f"GPU idle: {spent['(idle)'] / spent.total():.2%} of {spent.total() / 30e3:.1f} ms a step",
-                flush=True,
-            )
-        return plain_step(engine)
+            report()
+        return unwatched_step(engine)
 
     Engine.step = step

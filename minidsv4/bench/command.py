@@ -11,15 +11,16 @@ CASES = ["decode", "prefill", "long", "million", "curve", "off", "dspark", "eage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "model",
         nargs="?",
         default="flash",
         help=f"{', '.join(GEOMETRIES)}, or a folder with a config.json",
     )
-    add("--cases", nargs="+", choices=[*CASES, "all"], default=["decode", "prefill", "off"])
-    add(
+    parser.add_argument(
+        "--cases", nargs="+", choices=[*CASES, "all"], default=["decode", "prefill", "off"]
+    )
+    parser.add_argument(
         "--repeats",
         type=int,
         choices=range(1, 100),
@@ -27,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="runs to take the median of",
     )
-    add("--attention-backend", default="auto")
-    add("--url", help="time the OpenAI-compatible server at this address instead")
-    add(
+    parser.add_argument("--attention-backend", default="auto")
+    parser.add_argument("--url", help="time the OpenAI-compatible server at this address instead")
+    parser.add_argument(
         "--vocab-size",
         type=int,
         default=32000,
@@ -38,16 +39,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    # Imported only now, since every other command also builds this one's flags.
     import torch
 
-    from minidsv4.bench.cases import Bench, served
-    from minidsv4.bench.timing import remote
+    from minidsv4.bench.cases import Bench, report_main_cases
+    from minidsv4.bench.timing import remote_timer
 
     if args.url:
         try:
-            return served(remote(args.url, args.vocab_size, args.repeats))
+            report_main_cases(remote_timer(args.url, args.vocab_size, args.repeats))
         except (OSError, ValueError) as error:
             raise StartupError(f"cannot benchmark {args.url}: {error}") from None
+        return
     if not torch.cuda.is_available():
         raise StartupError("the benchmark needs a GPU; without one, start a server and pass --url")
     with tempfile.TemporaryDirectory() as folder:

@@ -21,14 +21,14 @@ FLASH: dict[str, Any] = dict(
     engram_vocab_size=100000, engram_head_dim=256, engram_pad_token_id=2, engram_compressed_vocab_size=99092,
     num_nextn_predict_layers=3, dspark_block_size=5, dspark_noise_token_id=128799, dspark_markov_rank=256,
     dspark_target_layer_ids=[37, 38, 39], dspark_n_routed_experts=64, dspark_num_experts_per_tok=3,
-)  # fmt: skip
+)
 
 # The release's 384 experts, in as many layers as fit.
 FULL_WIDTH = FLASH | dict(
     n_routed_experts=384, num_hidden_layers=8, compress_ratios=[0, 0, 2, 2, 1, 1, 1, 1], kv_source_layer_ids=[2, 4],
     index_source_layer_ids=[2, 4, 6], candidate_source_layer_id=4, engram_layer_ids=[1],
     engram_num_embeddings=[2403994], num_nextn_predict_layers=0, dspark_target_layer_ids=[],
-)  # fmt: skip
+)
 
 # Engram tables of 33 GiB, which go to host memory.
 LARGE_TABLES = FLASH | dict(engram_vocab_size=2_800_000, engram_num_embeddings=[67204742, 67213416])
@@ -43,7 +43,7 @@ V4_FLASH: dict[str, Any] = dict(
     num_experts_per_tok=6, num_hash_layers=3, routed_scaling_factor=1.5, swiglu_limit=10.0,
     hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6,
     dspark_block_size=5, dspark_noise_token_id=128799, dspark_markov_rank=256, dspark_target_layer_ids=[40, 41, 42],
-)  # fmt: skip
+)
 
 GPT_OSS_20B: dict[str, Any] = dict(
     model_type="gpt_oss", eos_token_id=200002, quantization_config=dict(quant_method="mxfp4"),
@@ -52,10 +52,9 @@ GPT_OSS_20B: dict[str, Any] = dict(
     layer_types=["sliding_attention", "full_attention"] * 12, rope_theta=150000,
     rope_scaling=dict(rope_type="yarn", factor=32.0, original_max_position_embeddings=4096, truncate=False),
     intermediate_size=2880, num_local_experts=32, num_experts_per_tok=4,
-)  # fmt: skip
+)
 
-GEOMETRIES = {"flash": FLASH, "flash-384": FULL_WIDTH, "flash-engram": LARGE_TABLES}
-GEOMETRIES |= {"v4-flash": V4_FLASH, "gpt-oss-20b": GPT_OSS_20B}
+GEOMETRIES = {"flash": FLASH, "flash-384": FULL_WIDTH, "flash-engram": LARGE_TABLES, "v4-flash": V4_FLASH, "gpt-oss-20b": GPT_OSS_20B}
 
 
 def write_config(name: str, folder: Path, **changes: Any) -> str:

@@ -1,4 +1,4 @@
-"""Timings of anything that continues prompts of token ids: greedy, to a fixed length, medians after a warm-up."""
+"""Times anything that continues prompts of token ids: greedy, to a fixed length, after a warm-up."""
 
 import json
 import os
@@ -14,71 +14,76 @@ from minidsv4.configs.sampling import SamplingParams
 from minidsv4.llm import LLM
 
 SHORT_CONTEXT = 256
-OUTPUTS = 8, 72  # a decode step is the difference between these two lengths
+# A decode step is the difference between a run with few output tokens and one with more.
+FEW_OUTPUT_TOKENS = 8
+TIMED_STEPS = 64
 
 
 @dataclass
 class Timer:
-    generate: Callable[[list[list[int]], int], object]
+    generate: Callable[[list[list[int]], int], object]  # takes prompts and an output length
     vocab_size: int
-    repeats: int
+    repeats: int  # runs to take the median of
     rng: random.Random = field(default_factory=random.Random)
 
-    def prompts(self, batch: int, length: int) -> list[list[int]]:
+    def prompts(self, batch_size: int, length: int) -> list[list[int]]:
         """New ones each time, so that no prefix cache can help."""
-        return [self.rng.choices(range(self.vocab_size), k=length) for _ in range(batch)]
+        return [self.rng.choices(range(self.vocab_size), k=length) for _ in range(batch_size)]
 
-    def once(self, batch: int, length: int, outputs: int) -> float:
-        prompts = self.prompts(batch, length)
+    def once(self, batch_size: int, length: int, num_output_tokens: int) -> float:
+        prompts = self.prompts(batch_size, length)
         start = time.perf_counter()
-        self.generate(prompts, outputs)
+        self.generate(prompts, num_output_tokens)
         return time.perf_counter() - start
 
     def prefill(self, length: int) -> float:
         self.once(1, length, 1)
         return statistics.median(self.once(1, length, 1) for _ in range(self.repeats))
 
-    def decode(self, batch: int, length: int = SHORT_CONTEXT) -> float:
-        # A long prefill varies by more than a few steps take.
-        few, many = OUTPUTS[0], OUTPUTS[1] + length // 16384 * 64
-        self.once(batch, length, few)
-        pairs = [
-            (self.once(batch, length, few), self.once(batch, length, many))
-            for _ in range(self.repeats)
-        ]
-        return statistics.median(long - short for short, long in pairs) / (many - few)
+    def decode(self, batch_size: int, length: int = SHORT_CONTEXT) -> float:
+        # A long prefill varies by more than a few steps take, so more steps are timed after one.
+        num_steps = TIMED_STEPS * (1 + length // 16384)
+        self.once(batch_size, length, FEW_OUTPUT_TOKENS)
+        differences = []
+        for _ in range(self.repeats):
+            short_run = self.once(batch_size, length, FEW_OUTPUT_TOKENS)
+            long_run = self.once(batch_size, length, FEW_OUTPUT_TOKENS + num_steps)
+            differences.append(long_run - short_run)
+        return statistics.median(differences) / num_steps
 
 
-def local(llm: LLM, repeats: int) -> Timer:
-    def generate(prompts: list[list[int]], outputs: int) -> object:
-        return llm.generate(
-            prompts, SamplingParams(max_tokens=outputs, temperature=0, ignore_eos=True)
-        )
+def local_timer(llm: LLM, repeats: int) -> Timer:
+    def generate(prompts: list[list[int]], num_output_tokens: int) -> object:
+        params = SamplingParams(max_tokens=num_output_tokens, temperature=0, ignore_eos=True)
+        return llm.generate(prompts, params)
 
     return Timer(generate, llm.engine.limits.vocab_size, repeats)
 
 
-def remote(url: str, vocab_size: int, repeats: int) -> Timer:
-    """Any OpenAI-compatible server that takes token ids and `ignore_eos`. A key is read from OPENAI_API_KEY."""
+def remote_timer(url: str, vocab_size: int, repeats: int) -> Timer:
+    """For any OpenAI-compatible server that takes token ids and `ignore_eos`."""
+    base_url = url.rstrip("/").removesuffix("/v1")
+    headers = {
+        "Content-Type": "application/json",
+        "Authorization": f"Bearer {os.getenv('OPENAI_API_KEY', '')}",
+    }
 
     def call(route: str, body: dict[str, Any] | None = None) -> Any:
-        headers = {
-            "Content-Type": "application/json",
-            "Authorization": f"Bearer {os.getenv('OPENAI_API_KEY', '')}",
-        }
-        address = f"{url.rstrip('/').removesuffix('/v1')}/v1/{route}"
-        request = urllib.request.Request(
-            address, json.dumps(body).encode() if body else None, headers
-        )
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(f"{base_url}/v1/{route}", data, headers)
         with urllib.request.urlopen(request) as reply:
             return json.load(reply)
 
     model = call("models")["data"][0]["id"]
 
-    def generate(prompts: list[list[int]], outputs: int) -> object:
-        return call(
-            "completions",
-            dict(model=model, prompt=prompts, max_tokens=outputs, temperature=0, ignore_eos=True),
+    def generate(prompts: list[list[int]], num_output_tokens: int) -> object:
+        body = dict(
+            model=model,
+            prompt=prompts,
+            max_tokens=num_output_tokens,
+            temperature=0,
+            ignore_eos=True,
         )
+        return call("completions", body)
 
     return Timer(generate, vocab_size, repeats)

@@ -10,6 +10,7 @@ import torch
 from minidsv4.configs.files import checked_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
+from minidsv4.distributed import TensorParallelGroup
 from minidsv4.engine.outputs import Limits, Output
 from minidsv4.engine.postprocess import apply_results
 from minidsv4.engine.request import Request
@@ -46,11 +47,12 @@ class Engine:
     With several ranks, each one's engine must get the same calls in the same order.
     """
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, tp: TensorParallelGroup | None = None) -> None:
+        """Without `tp`, the ranks find each other through the environment."""
         self.options = options
         self.config = checked_config(options)
         device = choose_device(options)
-        self.tp = join_ranks(options, device)
+        self.tp = tp or join_ranks(options, device)
         self.runner, capacity = build_runner(options, self.config, device, self.tp)
         self.model = self.runner.stages.model
         self.pool = self.runner.stages.pool
@@ -84,6 +86,7 @@ class Engine:
         eos_token_ids = [] if params.ignore_eos else self.config.eos_token_id
         # Logits are needed for this token and all later ones, as if the prompt ended here.
         first_scored_token = min(params.prompt_logprobs_from or len(prompt), len(prompt))
+        seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
         request = Request(
             id=request_id,
             token_ids=list(prompt),
@@ -91,7 +94,7 @@ class Engine:
             num_prompt_tokens=len(prompt),
             max_num_tokens=max_num_tokens,
             stop_token_ids=frozenset(params.stop_token_ids + eos_token_ids),
-            noise_seed=self._noise_seed(params.seed, choice),
+            noise_seed=noise_seed(seed, choice),
             replay_start=self.model.replay_start(self.options.decoder_replay, first_scored_token),
             next_scored_token=first_scored_token,
             matcher=None if params.grammar is None else self.grammars.matcher(params.grammar),
@@ -143,9 +146,8 @@ class Engine:
             self.counters.drafts += num_decodes
             self.counters.accepted_tokens += num_accepted
 
-    def _noise_seed(self, seed: int | None, choice: int) -> int:
-        """63 bits, whatever integer the user gave."""
-        if seed is None:
-            seed = self.seeds.getrandbits(64)
-        digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
-        return int.from_bytes(digest[:8]) >> 1
+
+def noise_seed(seed: int, choice: int) -> int:
+    """63 bits, whatever integer the user gave."""
+    digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
+    return int.from_bytes(digest[:8]) >> 1

@@ -26,7 +26,7 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """A request that finds no page sits out. Only when all do is the youngest preempted."""
         while True:
-            step = self._try_schedule()
+            step = self.schedule_without_preemption()
             pages_may_come = any(request.num_in_flight for request in self.running)
             if step or pages_may_come or not self.running:
                 return step
@@ -55,7 +55,7 @@ class Scheduler:
         else:
             self.waiting.remove(request)
 
-    def _try_schedule(self) -> Step | None:
+    def schedule_without_preemption(self) -> Step | None:
         decoding = [request for request in self.running if _needs_decode(request)]
         ready = [request for request in decoding if self._reserve_decode(request)]
         room = self.max_rows - len(ready)
@@ -82,19 +82,22 @@ class Scheduler:
         prefilling = deque(request for request in self.running if _needs_prefill(request))
         spans = []
         while room:
-            if not prefilling and may_admit:
-                prefilling.extend(self._admit(room))
-            span = self._next_chunk(prefilling.popleft(), room) if prefilling else None
+            request = None
+            if prefilling:
+                request = prefilling.popleft()
+            elif may_admit:
+                request = self._admit(room)
+            span = self._next_chunk(request, room) if request else None
             if span is None:
                 break
             spans.append(span)
             room -= span.num_rows
         return spans
 
-    def _admit(self, room: int) -> list[Request]:
+    def _admit(self, room: int) -> Request | None:
         """The first waiting request, if there is one and it gets its pages."""
         if not self.waiting:
-            return []
+            return None
         request = self.waiting[0]
         allocation = self.cache.admit(
             request.token_ids,
@@ -104,13 +107,13 @@ class Scheduler:
             first_chunk=room,
         )
         if allocation is None:
-            return []
+            return None
         self.running[self.waiting.popleft()] = allocation
         request.num_computed_tokens = allocation.num_cached_tokens
         request.prefill_end = len(request.token_ids)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = allocation.num_cached_tokens
-        return [request]
+        return request
 
     def _max_hit(self, request: Request) -> int:
         max_hit = len(request.token_ids) - 1  # a row must be left to run

@@ -8,7 +8,7 @@ from typing import Any, Self, get_args
 import torch
 from torch import Tensor
 
-from minidsv4.configs.deepseek import DeepseekV41Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.configs.files import load_config
 from minidsv4.configs.hub import BUNDLED, SMALL_FILES, WEIGHT_FILES, locate
 from minidsv4.configs.options import ReplayMode

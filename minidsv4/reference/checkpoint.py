@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from minidsv4.configs.deepseek import DeepseekV41Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.errors import StartupError
 from minidsv4.reference.ops import Mixer, RMSNorm
 from minidsv4.reference.rounding import E2M1_MAGNITUDES

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
-from minidsv4.configs.deepseek import DeepseekV41Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.errors import StartupError
 from minidsv4.reference.checkpoint import Checkpoint
 from minidsv4.reference.ops import Streams, rms

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minidsv4.configs.deepseek import DeepseekV41Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.reference.checkpoint import Checkpoint
 from minidsv4.reference.engram import Engram, load_token_classes
 from minidsv4.reference.ops import (
@@ -57,7 +57,7 @@ class Compressor:
     def __init__(
         self, weights: Checkpoint, config: DeepseekV41Config, layer_id: int, rounding: bool
     ) -> None:
-        self.ratio = config.ratio(layer_id)
+        self.ratio = config.compress_ratio(layer_id)
         self.rounding = rounding
         self.wkv = weights.matrix("compressor.wkv", config.head_dim, config.hidden_size)
         if self.ratio > 1:
@@ -117,7 +117,7 @@ class Indexer:
         scores = index_scores(index_q, F.linear(x, self.weights_proj), index_keys)
 
         # An entry is visible from the last token of its group on.
-        num_visible = (positions + 1) // config.ratio(self.layer_id)
+        num_visible = (positions + 1) // config.compress_ratio(self.layer_id)
         visible = torch.arange(len(index_keys), device=x.device) < num_visible[:, None]
         scores = scores.masked_fill(~visible, -torch.inf)
 
@@ -193,7 +193,7 @@ class Attention:
             index_keys = compressed[source_id].index_keys
             candidates = selection.candidates if selection else None
             selection = self.indexer(x, q_latent, positions, self.inv_freq, index_keys, candidates)
-        if config.ratio(self.layer_id):
+        if config.compress_ratio(self.layer_id):
             assert selection, "every KV source is an index source"
             entries = compressed[source_id].kv
             kv = torch.cat([kv, entries])
@@ -222,7 +222,8 @@ class Expert:
 class MoE:
     def __init__(self, weights: Checkpoint, config: DeepseekV41Config, layer_id: int) -> None:
         self.config = config
-        num_experts, self.top_k = config.experts(layer_id)
+        num_experts = config.num_experts(layer_id)
+        self.top_k = config.experts_per_token(layer_id)
         self.gate = weights.matrix("gate", num_experts, config.hidden_size)
         self.gate_bias = weights.tensor("gate.bias", num_experts)
         self.experts = [Expert(weights / f"experts.{i}", config) for i in range(num_experts)]

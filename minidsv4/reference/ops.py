@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minidsv4.configs.deepseek import DeepseekV41Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def rope_frequencies(config: DeepseekV41Config, layer_id: int, dtype: torch.dtyp
     """A layer's `inv_freq` [qk_rope_head_dim / 2]. Only layers that compress use YaRN."""
     rope_dim = config.qk_rope_head_dim
     pairs = torch.arange(rope_dim // 2, dtype=dtype)
-    if config.ratio(layer_id) == 0:
+    if config.compress_ratio(layer_id) == 0:
         return 1 / config.rope_theta ** (2 * pairs / rope_dim)
 
     theta = config.compress_rope_theta

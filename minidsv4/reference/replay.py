@@ -4,7 +4,7 @@ The cut is the last KV source. Later layers keep nothing of a token but its wind
 decoding needs them only near the prompt's end. `model.drop_rows_before` leaves out the rest.
 """
 
-from minidsv4.configs.deepseek import DeepseekV41Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.configs.options import ReplayMode
 
 
