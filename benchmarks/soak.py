@@ -1,204 +1,209 @@
-"""Starts a server with a tight pool, and keeps many clients at it: mixed lengths, disconnects and bad requests.
+"""Soaks a server that has a tight KV pool in mixed lengths, disconnects and bad requests.
 
     python benchmarks/soak.py tests/data/v41/checkpoint --seconds 600
 
-Other flags go to `minidsv4 serve`. Exits with 1 unless every status is the expected one, every finished answer
-equals that of a lone run without speculation or prefix cache, all pages come back, and memory stays flat.
+Other flags go to `minidsv4 serve`. The script exits with 1 unless every status is the expected one,
+all pages come back, memory stays flat, and every finished answer equals its reference: the same
+request run alone, without speculation or prefix cache. Answers are compared in float32, the only
+precision in which they do not depend on the load.
 """
 
 import argparse
 import asyncio
-import contextlib
-import json
 import random
-import socket
-import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import httpx
+from local_server import (
+    PAGES_IN_USE,
+    GenerationRequest,
+    generate,
+    read_idle_metrics,
+    read_metrics,
+    running_server,
+)
 
-EXACT = ["--dtype", "float32", "--kv-cache-dtype", "float32"]
-PLAIN = ["--speculative", "off", "--no-enable-prefix-caching"]
-MEMORY = {
-    "front end": "process_resident_memory_bytes",
-    "engine": "minidsv4_engine_process_resident_memory_bytes",
+FLOAT32_FLAGS = ["--dtype", "float32", "--kv-cache-dtype", "float32"]
+REFERENCE_FLAGS = ["--speculative", "off", "--no-enable-prefix-caching"]
+
+TOKEN_IDS = range(20, 500)  # ordinary tokens in any vocabulary
+RESPONSE_FORMAT = {
+    "type": "json_schema",
+    "json_schema": {"schema": {"type": "array", "items": {"type": "integer"}}},
 }
-MOST_GROWTH = 0.1  # of the peak memory, from the run's second quarter to its last
-BAD = [
+BAD_BODIES = [
     b"{",
     b"[" * 10_000,
     b'{"prompt": [-1]}',
     b'{"prompt": [1], "n": 100000}',
     b'{"prompt": [1], "top_p": NaN}',
+    b'{"prompt": "\\ud800"}',
+    b'{"prompt": [1], "max_tokens": 100000000}',
 ]
-BAD += [b'{"prompt": "\\ud800"}', b'{"prompt": [1], "max_tokens": 100000000}']
-SCHEMA = {
-    "type": "json_schema",
-    "json_schema": {"schema": {"type": "array", "items": {"type": "integer"}}},
+BAD_REQUEST_SHARE = 0.1
+IMPATIENT_SHARE = 0.2  # These clients disconnect after two seconds on average.
+# Any other outcome fails the run, and is printed in capitals.
+EXPECTED_OUTCOMES = {"finished", "disconnected", "queue full", "bad request refused"}
+
+PRINTED_COUNTERS = (
+    "generation_tokens",
+    "cached_tokens",
+    "preemptions",
+    "spec_drafts",
+    "spec_accepted_tokens",
+)
+MEMORY_METRICS = {
+    "front end": "process_resident_memory_bytes",
+    "engine": "minidsv4_engine_process_resident_memory_bytes",
 }
+SAMPLES_PER_QUARTER = 10
+MAX_MEMORY_GROWTH = 0.1  # of the peak, from the run's second quarter to its last
 
 
-class Case(NamedTuple):
-    path: str
-    body: dict[str, Any]
+@dataclass
+class Case:
+    request: GenerationRequest
+    reference_tokens: list[int] | None = None  # None if answers are not compared
+
+
+@dataclass(frozen=True)
+class SoakResult:
+    outcomes: Counter[str]
+    samples: list[dict[str, float]]  # the metrics, at even intervals
+    final_metrics: dict[str, float]
 
 
 def make_cases(rng: random.Random, count: int, text: bool, grammars: bool) -> list[Case]:
-    """Greedy requests, many with a shared prefix. Token ids stay below 500, which any vocabulary has."""
-    stems, cases = [rng.choices(range(20, 500), k=400) for _ in range(4)], []
+    """Greedy requests, many of which share a prefix."""
+    prefixes = [rng.choices(TOKEN_IDS, k=400) for _ in range(4)]
+    variants: list[dict[str, Any]] = [{}, {"ignore_eos": True}, {"frequency_penalty": 0.5}]
+    if text:
+        variants.append({"stop": ["e", "\n"]})
+    if text and grammars:
+        variants.append({"response_format": RESPONSE_FORMAT})
+
+    cases = []
     for _ in range(count):
-        prompt = rng.choice(stems)[: rng.choice([0, 20, 90, 400])] + rng.choices(
-            range(20, 500), k=rng.randint(1, 60)
-        )
-        body = {
+        prefix = rng.choice(prefixes)[: rng.choice([0, 20, 90, 400])]
+        prompt = prefix + rng.choices(TOKEN_IDS, k=rng.randint(1, 60))
+        body: dict[str, Any] = {
             "temperature": 0,
             "return_token_ids": True,
             "max_tokens": rng.choice([1, 8, 8, 30, 30, 100, 300]),
         }
-        extras: list[dict[str, Any]] = [{}, {"ignore_eos": True}, {"frequency_penalty": 0.5}]
-        body |= rng.choice(
-            extras
-            + [{"stop": ["e", "\n"]}] * text
-            + [{"response_format": SCHEMA}] * (text and grammars)
-        )
+        body |= rng.choice(variants)
         if text and rng.random() < 0.2:
-            messages = [{"role": "user", "content": " ".join(map(str, prompt[-30:]))}]
-            cases.append(Case("/v1/chat/completions", body | {"messages": messages}))
+            path = "/v1/chat/completions"
+            body["messages"] = [{"role": "user", "content": " ".join(map(str, prompt[-30:]))}]
         else:
-            scored = {"echo": True, "logprobs": 2} if rng.random() < 0.1 else {}
-            cases.append(Case("/v1/completions", body | scored | {"prompt": prompt}))
+            path = "/v1/completions"
+            body["prompt"] = prompt
+            if rng.random() < 0.1:
+                body |= {"echo": True, "logprobs": 2}
+        cases.append(Case(GenerationRequest(path, body)))
     return cases
 
 
-@contextlib.asynccontextmanager
-async def serving(flags: list[str]) -> AsyncIterator[httpx.AsyncClient]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with subprocess.Popen(
-        [sys.executable, "-m", "minidsv4", "serve", *flags, "--port", str(port)]
-    ) as server:
-        try:
-            limits = httpx.Limits(max_connections=None)
-            async with httpx.AsyncClient(
-                base_url=f"http://127.0.0.1:{port}", timeout=600, limits=limits
-            ) as http:
-                while server.poll() is None:
-                    with contextlib.suppress(httpx.TransportError):
-                        await http.get("/health")
-                        break
-                    await asyncio.sleep(0.2)
-                else:
-                    sys.exit("the server did not start")
-                yield http
-        finally:
-            server.terminate()
-
-
-async def tokens_of(http: httpx.AsyncClient, case: Case, stream: bool) -> list[int]:
-    async with http.stream("POST", case.path, json=case.body | {"stream": stream}) as response:
-        response.raise_for_status()
-        lines = [line.removeprefix("data: ") async for line in response.aiter_lines()]
-    chunks = [json.loads(line) for line in lines if line.startswith("{")]
-    if not chunks[-1].get("choices", [{}])[0].get("finish_reason"):
-        raise httpx.ReadError(f"the answer broke off: {chunks[-1]}")
-    return [token for chunk in chunks for token in chunk["choices"][0].get("token_ids", [])]
-
-
-async def one_request(
-    http: httpx.AsyncClient, rng: random.Random, case: Case, lone: list[int] | None
-) -> str:
-    """What became of it. Failures are in capitals."""
-    luck = rng.random()
+async def send_one(client: httpx.AsyncClient, rng: random.Random, case: Case) -> str:
+    """Send the case, or now and then a bad request, and return the outcome."""
+    draw = rng.random()
+    is_bad = draw < BAD_REQUEST_SHARE
+    is_impatient = draw < BAD_REQUEST_SHARE + IMPATIENT_SHARE
     try:
-        if luck < 0.1:
-            (await http.post("/v1/completions", content=rng.choice(BAD))).raise_for_status()
+        if is_bad:
+            response = await client.post("/v1/completions", content=rng.choice(BAD_BODIES))
+            response.raise_for_status()
             return "BAD REQUEST SERVED"
-        async with asyncio.timeout(rng.expovariate(0.5) if luck < 0.3 else None):
-            tokens = await tokens_of(http, case, stream=rng.random() < 0.5)
-        return "finished" if lone in (None, tokens) else "DIFFERENT ANSWER"
+        async with asyncio.timeout(rng.expovariate(0.5) if is_impatient else None):
+            tokens = await generate(client, case.request, stream=rng.random() < 0.5)
+        return "finished" if case.reference_tokens in (None, tokens) else "DIFFERENT ANSWER"
     except TimeoutError:
         return "disconnected"
     except httpx.TransportError as error:
         return f"BROKEN: {error!r}"
     except httpx.HTTPStatusError as error:
-        if (status := error.response.status_code) == 429:
+        status = error.response.status_code
+        if status == 429:
             await asyncio.sleep(float(error.response.headers["Retry-After"]))
             return "queue full"
-        return "bad request refused" if status == 400 and luck < 0.1 else f"STATUS {status}"
+        return "bad request refused" if is_bad and status == 400 else f"STATUS {status}"
 
 
-async def metrics(http: httpx.AsyncClient) -> dict[str, float]:
-    lines = (await http.get("/metrics")).text.splitlines()
-    return {
-        name: float(value)
-        for name, value in (line.split() for line in lines if not line.startswith("#"))
-    }
+async def run_clients(
+    client: httpx.AsyncClient, cases: list[Case], args: argparse.Namespace
+) -> SoakResult:
+    outcomes = Counter[str]()
+    deadline = time.monotonic() + args.seconds
+
+    async def run_client(index: int) -> None:
+        rng = random.Random(f"{args.seed} {index}")
+        while time.monotonic() < deadline:
+            outcome = await send_one(client, rng, rng.choice(cases))
+            outcomes[outcome] += 1
+
+    all_clients = asyncio.gather(*map(run_client, range(args.clients)))
+    num_samples = 4 * SAMPLES_PER_QUARTER
+    samples = []
+    for _ in range(num_samples):
+        await asyncio.sleep(args.seconds / num_samples)
+        samples.append(await read_metrics(client))
+    await all_clients
+    return SoakResult(outcomes, samples, await read_idle_metrics(client))
 
 
-async def soak(args: argparse.Namespace, flags: list[str]) -> bool:
-    flags = [args.model, *(EXACT if args.compare else []), "--kv-cache-tokens", "1024", *flags]
+async def soak(args: argparse.Namespace, extra_flags: list[str]) -> SoakResult:
+    precision_flags = FLOAT32_FLAGS if args.compare else []
+    flags = [args.model, *precision_flags, "--kv-cache-tokens", "1024", *extra_flags]
     cases = make_cases(random.Random(args.seed), args.cases, args.text, args.grammars)
-    lone: list[list[int] | None] = [None] * len(cases)
     if args.compare:
-        async with serving(flags + PLAIN) as http:
-            lone = [await tokens_of(http, case, stream=False) for case in cases]
-    flags += (
-        ["--num-speculative-tokens", args.num_speculative_tokens]
-        if args.num_speculative_tokens
-        else []
+        async with running_server(flags + REFERENCE_FLAGS) as client:
+            for case in cases:
+                case.reference_tokens = await generate(client, case.request, stream=False)
+
+    if args.num_speculative_tokens:
+        flags += ["--num-speculative-tokens", args.num_speculative_tokens]
+    # The queue is shorter than the number of clients, so that some find it full.
+    flags += ["--max-open-requests", str(max(args.clients * 7 // 8, 1))]
+    async with running_server(flags) as client:
+        return await run_clients(client, cases, args)
+
+
+def peak_mib(samples: list[dict[str, float]], metric: str, quarter: int) -> float:
+    """The peak of a memory metric in one quarter of the run, counted from 1."""
+    stop = quarter * SAMPLES_PER_QUARTER
+    return max(sample[metric] for sample in samples[stop - SAMPLES_PER_QUARTER : stop]) / 2**20
+
+
+def report(result: SoakResult) -> bool:
+    """Print the result, and return whether the run passed."""
+    print(dict(result.outcomes))
+    for name in PRINTED_COUNTERS:
+        total = result.final_metrics[f"minidsv4_{name}_total"]
+        print(f"{name}: {total:.0f}")
+    pages_in_use = result.final_metrics[PAGES_IN_USE]
+    print(f"pages in use at the end: {pages_in_use:.0f}")
+    passed = (
+        result.outcomes["finished"] > 0
+        and result.outcomes.keys() <= EXPECTED_OUTCOMES
+        and pages_in_use == 0
     )
-    async with serving([*flags, "--max-open-requests", str(max(args.clients * 7 // 8, 1))]) as http:
-        outcomes, samples, end = Counter[str](), [], time.monotonic() + args.seconds
-
-        async def client(rng: random.Random) -> None:
-            while time.monotonic() < end:
-                index = rng.randrange(len(cases))
-                outcome = await one_request(http, rng, cases[index], lone[index])
-                outcomes[outcome] += 1
-
-        clients = asyncio.gather(
-            *(client(random.Random(f"{args.seed} {i}")) for i in range(args.clients))
+    for process, metric in MEMORY_METRICS.items():
+        early = peak_mib(result.samples, metric, quarter=2)
+        late = peak_mib(result.samples, metric, quarter=4)
+        print(
+            f"{process}: peak of {early:.0f} MiB in the second quarter, {late:.0f} MiB in the last"
         )
-        for _ in range(40):
-            await asyncio.sleep(args.seconds / 40)
-            samples.append(await metrics(http))
-        await clients
-        for _ in range(100):  # the last aborts are still on their way
-            if not (last := await metrics(http))["minidsv4_kv_pages_in_use"]:
-                break
-            await asyncio.sleep(0.1)
-
-    print(dict(outcomes))
-    for name in (
-        "generation_tokens",
-        "cached_tokens",
-        "preemptions",
-        "spec_drafts",
-        "spec_accepted_tokens",
-    ):
-        print(f"{name}: {last[f'minidsv4_{name}_total']:.0f}")
-    print(f"pages in use at the end: {last['minidsv4_kv_pages_in_use']:.0f}")
-    good = (
-        outcomes["finished"] > 0
-        and all(map(str.islower, outcomes))
-        and not last["minidsv4_kv_pages_in_use"]
-    )
-    for name, metric in MEMORY.items():
-        early, late = (
-            max(sample[metric] for sample in part) / 2**20
-            for part in (samples[10:20], samples[30:])
-        )
-        print(f"{name}: peak of {early:.0f} MiB in the second quarter, {late:.0f} MiB in the last")
-        good &= late <= early * (1 + MOST_GROWTH)
-    print("passed" if good else "FAILED")
-    return good
+        if late > early * (1 + MAX_MEMORY_GROWTH):
+            passed = False
+    print("passed" if passed else "FAILED")
+    return passed
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
@@ -208,10 +213,16 @@ if __name__ == "__main__":
     parser.add_argument("--cases", type=int, default=100, help="how many different requests")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--num-speculative-tokens", help="for the loaded server only")
-    for flag, text in [
+    for name, help_text in [
         ("compare", "run in the model's own precision, where answers may differ, and compare none"),
         ("text", "send token ids only, for a model without a tokenizer"),
         ("grammars", "send no response formats"),
     ]:
-        parser.add_argument(f"--no-{flag}", dest=flag, action="store_false", help=text)
-    sys.exit(not asyncio.run(soak(*parser.parse_known_args())))
+        parser.add_argument(f"--no-{name}", dest=name, action="store_false", help=help_text)
+    args, extra_flags = parser.parse_known_args()
+    passed = report(asyncio.run(soak(args, extra_flags)))
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()

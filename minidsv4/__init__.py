@@ -6,9 +6,9 @@ The names here are the public interface, with the command line and the HTTP rout
 from typing import TYPE_CHECKING, Any
 
 from minidsv4.configs.sampling import SamplingParams
-from minidsv4.engine.request import Logprobs
+from minidsv4.engine.outputs import Logprobs
 from minidsv4.errors import RequestError, StartupError
-from minidsv4.text.transcript import Completion
+from minidsv4.text.output_processor import Completion
 
 if TYPE_CHECKING:
     from minidsv4.llm import LLM

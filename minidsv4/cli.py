@@ -1,4 +1,4 @@
-"""The `minidsv4` command. Each subcommand imports only what it needs."""
+"""The `minidsv4` command. Each subcommand imports only what it needs, since torch takes seconds."""
 
 import argparse
 import os
@@ -16,112 +16,125 @@ from minidsv4.server.options import ServerOptions, configure_logging
 Options = TypeVar("Options", bound=BaseModel)
 
 
-def add_flags(parser: argparse.ArgumentParser, options: type[BaseModel]) -> None:
-    """One flag for each field. Values stay strings, for pydantic to convert."""
-    for name, field in options.model_fields.items():
-        flag = "--" + name.replace("_", "-")
-        text = f"{field.description}" + (
-            "" if field.default is None else f" (default: {field.default})"
-        )
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser, options_class: type[BaseModel]) -> None:
+    """Add one flag for each field. Values stay strings, for pydantic to convert."""
+    for name, field in options_class.model_fields.items():
+        help_text = str(field.description)
+        if field.default is not None:
+            help_text += f" (default: {field.default})"
+        flag = flag_name(name)
         if name == "model":
-            parser.add_argument(name, nargs="?", metavar="MODEL", help=text)
+            parser.add_argument(name, nargs="?", metavar="MODEL", help=help_text)
         elif field.annotation is bool:
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=help_text)
+        elif get_origin(field.annotation) is Literal:
+            parser.add_argument(flag, choices=get_args(field.annotation), help=help_text)
         else:
-            choices = (
-                get_args(field.annotation) if get_origin(field.annotation) is Literal else None
-            )
-            parser.add_argument(flag, choices=choices, help=text)
+            parser.add_argument(flag, help=help_text)
 
 
-def read_flags(args: argparse.Namespace, options: type[Options]) -> Options:
+def read_flags(args: argparse.Namespace, options_class: type[Options]) -> Options:
+    """Validate the flags that `add_flags` added. Those that were left out keep their defaults."""
+    values = {name: getattr(args, name) for name in options_class.model_fields}
+    given = {name: value for name, value in values.items() if value is not None}
     try:
-        return options(
-            **{
-                name: value
-                for name in options.model_fields
-                if (value := getattr(args, name)) is not None
-            }
-        )
+        return options_class(**given)
     except ValidationError as error:
         name, _, cause = one_line(error).partition(":")
-        raise StartupError(f"--{name.replace('_', '-')}:{cause}") from None
+        raise StartupError(f"{flag_name(name)}:{cause}") from None
+
+
+def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ServerOptions)
+    add_flags(parser, EngineOptions)
+    parser.set_defaults(
+        host=os.environ.get("MINIDSV4_HOST"), api_key=os.environ.get("MINIDSV4_API_KEY")
+    )
 
 
 def serve(args: argparse.Namespace) -> None:
-    engine, server = read_flags(args, EngineOptions), read_flags(args, ServerOptions)
-    if engine.tensor_parallel_size > 1 and int(
-        os.environ.get("RANK", 0)
-    ):  # under torchrun, only rank 0 serves
-        from minidsv4.server.worker import follow
+    engine_options = read_flags(args, EngineOptions)
+    server_options = read_flags(args, ServerOptions)
+    # torchrun runs this command once for each rank, and only rank 0 serves HTTP.
+    if engine_options.tensor_parallel_size > 1 and int(os.environ.get("RANK", 0)) != 0:
+        from minidsv4.server.worker import run_follower
 
-        follow(engine)
-    from minidsv4.server.lifecycle import run
+        run_follower(engine_options)
+    from minidsv4.server.lifecycle import run_server
 
-    sys.exit(run(engine, server))
+    sys.exit(run_server(engine_options, server_options))
+
+
+def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpu-memory", type=float, default=79.1, help="GiB of each GPU (default: an H100's 79.1)"
+    )
+    parser.add_argument(
+        "--gpu-bandwidth", type=float, default=3.0, help="TB/s (default: an H100's 3.0)"
+    )
+    add_flags(parser, EngineOptions)
 
 
 def plan(args: argparse.Namespace) -> None:
     if not (0 < args.gpu_memory < 1e6 and 0 < args.gpu_bandwidth < 1e6):
         raise StartupError("--gpu-memory and --gpu-bandwidth must be positive numbers")
-    config = checked_config(options := read_flags(args, EngineOptions))
+    options = read_flags(args, EngineOptions)
+    config = checked_config(options)
     from minidsv4.engine.plan import describe
 
     print(describe(options, config, args.gpu_memory * 2**30, args.gpu_bandwidth * 1e12))
 
 
+def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)"
+    )
+    parser.add_argument("--api-key", help="also read from MINIDSV4_API_KEY")
+    parser.add_argument("--system-prompt")
+    parser.add_argument("--temperature", type=float)
+    parser.add_argument("--max-tokens", type=int, help="of each answer")
+    parser.add_argument("--reasoning-effort", help="none, low, high or max")
+    parser.set_defaults(api_key=os.environ.get("MINIDSV4_API_KEY"))
+
+
 def chat(args: argparse.Namespace) -> None:
     from minidsv4 import terminal
 
-    fields = {
-        name: getattr(args, name) for name in ("temperature", "max_tokens", "reasoning_effort")
+    request_fields = {
+        "temperature": args.temperature,
+        "max_tokens": args.max_tokens,
+        "reasoning_effort": args.reasoning_effort,
     }
-    terminal.chat(args.url, args.api_key, args.system_prompt, fields)
+    terminal.chat(args.url, args.api_key, args.system_prompt, request_fields)
 
 
-def main(argv: list[str] | None = None) -> None:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="minidsv4", description="An inference server for DeepSeek-V4-style models."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, help_text, add_arguments, run in [
+        ("serve", "serve a model over HTTP", add_serve_arguments, serve),
+        ("plan", "say what a model needs, from its config alone", add_plan_arguments, plan),
+        ("chat", "chat with a running server", add_chat_arguments, chat),
+        ("bench", "time prefill and decode", bench.add_arguments, bench.run),
+    ]:
+        subparser = subparsers.add_parser(name, help=help_text)
+        add_arguments(subparser)
+        subparser.set_defaults(run=run)
+    return parser
 
-    serving = commands.add_parser("serve", help="serve a model over HTTP")
-    add_flags(serving, ServerOptions)
-    add_flags(serving, EngineOptions)
-    serving.set_defaults(
-        run=serve, host=os.environ.get("MINIDSV4_HOST"), api_key=os.environ.get("MINIDSV4_API_KEY")
-    )
 
-    planning = commands.add_parser("plan", help="say what a model needs, from its config alone")
-    planning.add_argument(
-        "--gpu-memory", type=float, default=79.1, help="GiB of each GPU (default: an H100's 79.1)"
-    )
-    planning.add_argument(
-        "--gpu-bandwidth", type=float, default=3.0, help="TB/s (default: an H100's 3.0)"
-    )
-    add_flags(planning, EngineOptions)
-    planning.set_defaults(run=plan)
-
-    chatting = commands.add_parser("chat", help="chat with a running server")
-    chatting.add_argument(
-        "--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)"
-    )
-    chatting.add_argument("--api-key", help="also read from MINIDSV4_API_KEY")
-    chatting.add_argument("--system-prompt")
-    chatting.add_argument("--temperature", type=float)
-    chatting.add_argument("--max-tokens", type=int, help="of each answer")
-    chatting.add_argument("--reasoning-effort", help="none, low, high or max")
-    chatting.set_defaults(run=chat, api_key=os.environ.get("MINIDSV4_API_KEY"))
-
-    benching = commands.add_parser("bench", help="time prefill and decode")
-    bench.add_arguments(benching)
-    benching.set_defaults(run=bench.run)
-
-    args = parser.parse_args(argv)
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
     configure_logging()
     try:
         args.run(args)
     except (StartupError, RequestError) as error:
         sys.exit(f"minidsv4: error: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(130)  # the shell's status for SIGINT

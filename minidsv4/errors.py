@@ -1,8 +1,9 @@
-"""The two kinds of failure that are the user's to mend. Each message is one line that names the cause."""
+"""The two errors that a user can fix. Each message is one line that names the cause."""
 
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -16,17 +17,30 @@ class RequestError(ValueError):
 
 
 def one_line(error: ValidationError) -> str:
-    """The first field's error. Of a union's, that of the member that the value came closest to."""
+    """The error of the first invalid field, as `field.subfield: cause`."""
     errors = error.errors(include_url=False, include_input=False)
-    own = [e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]]
-    best = max(own, key=lambda e: (e["type"] == "value_error", len(e["loc"])))
-    place = ".".join(str(part)[:100] for part in best["loc"] if "[" not in str(part))
-    message = "this field is not supported" if best["type"] == "extra_forbidden" else best["msg"]
-    return (f"{place}: " if place else "") + message.removeprefix("Value error, ")
+    first_field = errors[0]["loc"][:1]
+    # A union reports one error for each of its members. Show that of the closest match.
+    candidates = [details for details in errors if details["loc"][:1] == first_field]
+    closest = max(candidates, key=_specificity)
+
+    if closest["type"] == "extra_forbidden":
+        cause = "this field is not supported"
+    else:
+        cause = closest["msg"].removeprefix("Value error, ")
+    # Parts with a bracket, such as `list[int]`, name a union's member and not a field.
+    location = ".".join(str(part)[:100] for part in closest["loc"] if "[" not in str(part))
+    return f"{location}: {cause}" if location else cause
 
 
-def validated(kind: type[Model], content: Any) -> Model:
+def _specificity(details: ErrorDetails) -> tuple[bool, int]:
+    """Errors from our validators rank first, then those deepest in the value."""
+    return details["type"] == "value_error", len(details["loc"])
+
+
+def validate_request(model_class: type[Model], content: Any) -> Model:
+    """Validate `content`, and report a failure as a `RequestError`."""
     try:
-        return kind.model_validate(content)
+        return model_class.model_validate(content)
     except ValidationError as error:
         raise RequestError(one_line(error)) from None

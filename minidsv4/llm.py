@@ -11,46 +11,67 @@ from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.engine import Engine
 from minidsv4.errors import RequestError, StartupError, one_line
-from minidsv4.text.tokenizer import Prompt, Tokenizer, listed
-from minidsv4.text.transcript import Completion, Transcript
+from minidsv4.text.output_processor import Completion, OutputProcessor
+from minidsv4.text.tokenizer import Prompt, Tokenizer, as_prompt_list
 
 
 class LLM:
-    """`options` are the engine flags of `minidsv4 serve`, spelled with underscores. Not thread-safe."""
+    """A model that generates in the caller's process. It is not thread-safe.
+
+    `options` are the engine flags of `minidsv4 serve`, spelled with underscores.
+    """
 
     def __init__(self, model: str = BUNDLED, **options: Any) -> None:
         try:
-            settings = EngineOptions(model=str(model), **options)
+            engine_options = EngineOptions(model=str(model), **options)
         except ValidationError as error:
             raise StartupError(one_line(error)) from None
-        self.tokenizer = Tokenizer(settings)
-        self.engine = Engine(settings)
-        self._ids = itertools.count()
+        self.tokenizer = Tokenizer(engine_options)
+        self.engine = Engine(engine_options)
+        self._request_ids = itertools.count()
 
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Completion]:
-        """Continue one prompt or many, each a text or token ids. Gives `n` completions for each, in order."""
-        batch, params = listed(prompts), SamplingParams() if params is None else params
-        each = [params] * len(batch) if isinstance(params, SamplingParams) else params
-        if len(each) != len(batch):
-            raise RequestError(
-                f"{len(batch)} prompts need one SamplingParams or as many, not {len(each)}"
-            )
-        transcripts: dict[int, Transcript] = {}
+        """Continue one prompt or many, each a text or token ids.
+
+        `params` is one `SamplingParams` for all prompts, or one for each. The result is a flat list
+        with `n` completions for each prompt, in the order of the prompts.
+        """
+        prompt_list = as_prompt_list(prompts)
+        params_list = _params_for_each_prompt(params, len(prompt_list))
+        processors: dict[int, OutputProcessor] = {}  # by request id
         try:
-            for prompt, own in zip(batch, each, strict=True):
-                tokens = self.tokenizer.tokens_of(prompt, self.engine.limits.max_model_len)
-                for choice, request_id in zip(range(own.n), self._ids, strict=False):
-                    transcripts[request_id] = Transcript(self.tokenizer, tokens, own)
-                    self.engine.add(request_id, tokens, own, choice)
+            for prompt, prompt_params in zip(prompt_list, params_list, strict=True):
+                token_ids = self.tokenizer.encode_prompt(prompt, self.engine.limits.max_model_len)
+                for choice in range(prompt_params.n):
+                    request_id = next(self._request_ids)
+                    processor = OutputProcessor(self.tokenizer, token_ids, prompt_params)
+                    processors[request_id] = processor
+                    self.engine.add(request_id, token_ids, prompt_params, choice)
             while self.engine.busy:
                 for output in self.engine.step():
-                    if transcripts[output.request_id].add(output):
+                    finished = processors[output.request_id].process(output)
+                    if finished:
                         self.engine.abort(output.request_id)
         finally:
-            for request_id in transcripts:
+            # After an error or an interrupt, the next call must find the engine empty.
+            for request_id in processors:
                 self.engine.abort(request_id)
-        return [transcript.take() for transcript in transcripts.values()]
+        return [processor.take_delta() for processor in processors.values()]
+
+
+def _params_for_each_prompt(
+    params: SamplingParams | Sequence[SamplingParams] | None, num_prompts: int
+) -> Sequence[SamplingParams]:
+    if params is None:
+        params = SamplingParams()
+    if isinstance(params, SamplingParams):
+        return [params] * num_prompts
+    if len(params) != num_prompts:
+        raise RequestError(
+            f"{num_prompts} prompts need one SamplingParams or as many, not {len(params)}"
+        )
+    return params

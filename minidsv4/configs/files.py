@@ -1,4 +1,4 @@
-"""Reads a checkpoint's JSON files, and holds the options against them."""
+"""Reads a checkpoint's JSON files, and checks the options against them."""
 
 import json
 from pathlib import Path
@@ -22,6 +22,7 @@ CONFIGS: dict[str, type[ModelConfig]] = {
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. Any failure is a `StartupError` that names the file."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -34,41 +35,52 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def load_config(folder: Path) -> ModelConfig:
-    path, generation = folder / "config.json", folder / "generation_config.json"
-    raw = read_json(path)
-    kind = str(raw.get("model_type"))
-    if kind not in CONFIGS:
+    """The validated config of the checkpoint in `folder`."""
+    path = folder / "config.json"
+    fields = read_json(path)
+    model_type = str(fields.get("model_type"))
+    if model_type not in CONFIGS:
         raise StartupError(
-            f"unknown architecture {kind!r} in {path}; supported: {', '.join(CONFIGS)}"
+            f"unknown architecture {model_type!r} in {path}; supported: {', '.join(CONFIGS)}"
         )
-    raw = raw | section(raw, "text_config") | {"model_type": kind}
-    if generation.exists() and (eos := read_json(generation).get("eos_token_id")) is not None:
-        raw["eos_token_id"] = eos
+    # A multimodal checkpoint keeps the language model's fields in a section.
+    fields = fields | section(fields, "text_config") | {"model_type": model_type}
+
+    generation_path = folder / "generation_config.json"
+    if generation_path.exists():
+        eos_token_id = read_json(generation_path).get("eos_token_id")
+        if eos_token_id is not None:
+            fields["eos_token_id"] = eos_token_id
     try:
-        return CONFIGS[kind].model_validate(raw)
+        return CONFIGS[model_type].model_validate(fields)
     except ValidationError as error:
         raise StartupError(f"{path}: {one_line(error)}") from None
 
 
 def checked_config(options: EngineOptions) -> ModelConfig:
     """The model's config, if the options suit it. This downloads nothing large."""
-    c, size = load_config(locate(options.model, CONFIG_FILES)), options.tensor_parallel_size
-    if (options.max_model_len or 0) > c.max_position_embeddings:
-        limit = c.max_position_embeddings
+    config = load_config(locate(options.model, CONFIG_FILES))
+    if options.max_model_len and options.max_model_len > config.max_position_embeddings:
         raise StartupError(
-            f"--max-model-len {options.max_model_len} exceeds the model's {limit} positions"
+            f"--max-model-len {options.max_model_len} exceeds the model's "
+            f"{config.max_position_embeddings} positions"
         )
-    wanted = options.speculative == "dspark" or options.num_speculative_tokens
-    if wanted and (options.speculative == "off" or not c.has_drafter):
-        cause = "--speculative is off" if c.has_drafter else "the checkpoint has no DSpark drafter"
-        raise StartupError(f"speculation was asked for, but {cause}")
-    if (options.block_size or 0) % c.page_multiple:
+    if options.speculative == "dspark" or options.num_speculative_tokens:
+        if not config.has_drafter:
+            raise StartupError(
+                "speculation was asked for, but the checkpoint has no DSpark drafter"
+            )
+        if options.speculative == "off":
+            raise StartupError("speculation was asked for, but --speculative is off")
+    if options.block_size and options.block_size % config.page_multiple:
         raise StartupError(
-            f"--block-size {options.block_size} is no multiple of the compression ratio {c.page_multiple}"
+            f"--block-size {options.block_size} is no multiple of the compression ratio "
+            f"{config.page_multiple}"
         )
-    if size not in c.rank_counts:
-        sizes = ", ".join(map(str, c.rank_counts))
+    if options.tensor_parallel_size not in config.rank_counts:
+        valid_sizes = ", ".join(map(str, config.rank_counts))
         raise StartupError(
-            f"--tensor-parallel-size {size} does not divide the model; these do: {sizes}"
+            f"--tensor-parallel-size {options.tensor_parallel_size} does not divide the model; "
+            f"these do: {valid_sizes}"
         )
-    return c
+    return config

@@ -1,4 +1,4 @@
-"""From what the user calls a model to a folder on disk."""
+"""Finds a model's folder: on disk, inside the package, or on the Hugging Face hub."""
 
 from functools import cache
 from pathlib import Path
@@ -12,24 +12,25 @@ WEIGHT_FILES = ["model*.safetensors"]
 
 
 def locate(name: str, patterns: list[str]) -> Path:
-    """The folder `name`, or else the Hugging Face repository of that name with `patterns` downloaded."""
+    """The folder of the model `name`. Only files that match `patterns` are downloaded."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     if name == BUNDLED:
         return Path(__file__).parents[1] / "stories"
-    if folder.exists() or folder.is_absolute() or name.startswith("."):
+    is_local_path = folder.exists() or folder.is_absolute() or name.startswith(".")
+    if is_local_path:
         raise StartupError(f"{name} is not a folder")
     return _download(name, tuple(patterns))
 
 
-@cache  # each call would ask the hub again
+@cache  # Without this, each call would ask the hub again.
 def _download(name: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
-    except Exception as error:  # the hub's errors, and those of its HTTP client, share no base
+    except Exception as error:  # The hub's errors and its HTTP client's share no base class.
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(
             f"{name} is not a folder, and cannot be fetched from the hub: {cause}"

@@ -1,4 +1,4 @@
-"""How an engine is set up. Each field is a flag of `serve` and a keyword of `LLM`."""
+"""The options of an engine."""
 
 from typing import Literal
 
@@ -10,8 +10,11 @@ ReplayMode = Literal["bounded", "exact", "off"]
 
 
 class EngineOptions(BaseModel):
+    """Each field is a flag of `serve` and a keyword of `LLM`; its description is the help text."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    # The checkpoint, and the precision to run it in.
     model: str = Field(BUNDLED, description="a checkpoint folder or a Hugging Face id")
     tokenizer: str | None = Field(
         None, description="a folder or id to take the tokenizer from instead"
@@ -23,6 +26,8 @@ class EngineOptions(BaseModel):
     kv_cache_dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="auto: the model's own formats and roundings"
     )
+
+    # How a step is computed.
     decoder_replay: ReplayMode = Field(
         "bounded", description="which prompt rows the layers after the cut run"
     )
@@ -35,6 +40,8 @@ class EngineOptions(BaseModel):
         description="verify this many proposals per request, in place of the adaptive row budget",
     )
     attention_backend: str = Field("auto", description="auto, torch, triton or flashinfer")
+
+    # Capacity. A limit that is None is fitted to the model and the memory.
     max_model_len: int | None = Field(
         None, ge=2, description="most tokens of one request, output included"
     )
@@ -48,21 +55,27 @@ class EngineOptions(BaseModel):
     )
     kv_pool: Literal["auto", "static", "unified"] = Field(
         "auto",
-        description="whether full and window pages share their memory; auto: unified if the model allows",
+        description="whether full and window pages share their memory; "
+        "auto: unified if the model allows",
     )
     block_size: int | None = Field(
         None, ge=1, description="tokens in a cache page (default: 16; for V4, 128)"
     )
     engram_memory: Literal["auto", "gpu", "host"] = Field(
         "auto",
-        description="where Engram's tables lie; auto: on the host if they would take a tenth of the GPU",
+        description="where Engram's tables lie; "
+        "auto: on the host if they would take a tenth of the GPU",
     )
+
+    # Tensor parallelism.
     tensor_parallel_size: int = Field(
         1, ge=1, description="ranks that share the model, each with its own GPU"
     )
     distributed_backend: Literal["auto", "nccl", "gloo"] = Field(
         "auto", description="auto: NCCL on GPUs, gloo on CPUs; under gloo, ranks may share a GPU"
     )
+
+    # Switches for measuring and debugging.
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy: random weights")
     enforce_eager: bool = Field(False, description="capture no CUDA graphs")
     enable_prefix_caching: bool = Field(True, description="reuse the cache of earlier prompts")

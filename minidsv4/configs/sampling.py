@@ -1,6 +1,6 @@
-"""What one request asks of the sampler."""
+"""The sampling parameters of one request."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -8,25 +8,30 @@ MAX_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_GRAMMAR_LENGTH = 1 << 20
 
-Stops = Annotated[
+
+def _wrap_single_string(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
     Field(max_length=256, fail_fast=True),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
+    BeforeValidator(_wrap_single_string, json_schema_input_type=str | list[str]),
 ]
 
 
-class Sampling(BaseModel):
-    """The fields that the library and every generating route spell alike."""
+class CommonSamplingFields(BaseModel):
+    """The fields that the library and every generating route have in common."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    n: int = Field(1, ge=1, le=128)  # how many answers
+    n: int = Field(1, ge=1, le=128)  # the number of completions for each prompt
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=2**31)  # 0 and -1: no limit
+    top_k: int = Field(0, ge=-1, lt=2**31)  # 0 and -1 both mean no limit
     min_p: float = Field(0.0, ge=0, le=1)
     seed: int | None = None
-    stop: Stops = []
+    stop: StopStrings = []
     stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
     ignore_eos: bool = False
     presence_penalty: float = Field(0.0, ge=-2, le=2)
@@ -37,24 +42,32 @@ class Sampling(BaseModel):
     )
 
 
-class SamplingParams(Sampling):
-    """How to continue one prompt. Temperature 0 is greedy; a seed fixes the text."""
+class SamplingParams(CommonSamplingFields):
+    """How to continue one prompt. Temperature 0 is greedy.
 
-    max_tokens: int | None = Field(16, ge=0)  # None: up to the model's length limit
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)  # how many alternatives to report
-    prompt_logprobs_from: int | None = Field(
-        None, ge=1
-    )  # also score the prompt's tokens from this one on
-    grammar: str | None = Field(None, max_length=MAX_GRAMMAR_LENGTH)  # in llguidance's Lark syntax
+    A seed fixes the sampling noise. It gives the same text under any load only in float32: at lower
+    precision, the logits also depend on which requests share a step.
+    """
+
+    # None generates up to the model's length limit.
+    max_tokens: int | None = Field(16, ge=0)
+    # How many of the most likely tokens to report beside each chosen one.
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    # Also score the prompt's tokens from this position on.
+    prompt_logprobs_from: int | None = Field(None, ge=1)
+    # A grammar that the output must follow, in llguidance's Lark syntax.
+    grammar: str | None = Field(None, max_length=MAX_GRAMMAR_LENGTH)
 
     @property
     def penalised(self) -> bool:
+        """Whether any of the three penalties is on."""
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     @model_validator(mode="after")
     def _check_grammar(self) -> Self:
         if self.grammar is not None and self.ignore_eos:
             raise ValueError(
-                "ignore_eos cannot go with a response format or enforced tool calls, which end in EOS"
+                "ignore_eos cannot go with a response format or enforced tool calls, "
+                "which end in EOS"
             )
         return self

@@ -16,8 +16,9 @@ from minidsv4.engine.capacity import choose_load
 from minidsv4.engine.cluster import choose_device, join
 from minidsv4.engine.grammar import Grammars, advance
 from minidsv4.engine.loading import load
+from minidsv4.engine.outputs import Limits, Logprobs, Output
 from minidsv4.engine.plan import check_memory
-from minidsv4.engine.request import Limits, Logprobs, Output, Request
+from minidsv4.engine.request import Request
 from minidsv4.engine.scheduler import Scheduler
 from minidsv4.engine.setup import build_budget, build_runner
 from minidsv4.engine.step import Step

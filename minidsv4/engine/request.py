@@ -1,64 +1,13 @@
-"""A request inside the engine, and what comes out for it."""
+"""A request inside the engine."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING
 
 from minidsv4.configs.sampling import SamplingParams
-from minidsv4.errors import RequestError
+from minidsv4.engine.outputs import FinishReason
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-FinishReason = Literal["stop", "length"]
-
-
-class Logprobs(NamedTuple):
-    """Of the model's own distribution, before temperature, penalties and filters."""
-
-    logprob: float
-    top: list[tuple[int, float]]  # (token, logprob), best first
-
-
-@dataclass
-class Output:
-    """What one step added to one request."""
-
-    request_id: int
-    cached_tokens: int
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)  # one for each token, if asked for
-    prompt_logprobs: list[Logprobs] = field(
-        default_factory=list
-    )  # the next ones from `prompt_logprobs_from` on
-    finish_reason: FinishReason | None = None
-    error: str | None = None  # why the request could not go on
-
-
-@dataclass(frozen=True)
-class Limits:
-    vocab_size: int
-    max_model_len: int
-
-    def check(self, prompt: list[int], params: SamplingParams) -> None:
-        if not prompt:
-            raise RequestError("the prompt is empty")
-        wanted = 1 if params.max_tokens is None else params.max_tokens
-        if len(prompt) + wanted > self.max_model_len:
-            raise RequestError(
-                f"the prompt's {len(prompt)} tokens and {wanted} to generate exceed "
-                f"the maximum context length of {self.max_model_len}"
-            )
-        self.check_ids("prompt", prompt)
-        self.check_ids("stop_token_ids", params.stop_token_ids)
-        self.check_ids("logit_bias", params.logit_bias)
-
-    def check_ids(self, name: str, ids: Collection[int]) -> None:
-        for token in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token < self.vocab_size:
-                raise RequestError(
-                    f"{name}: token id {token} is outside the vocabulary of {self.vocab_size}"
-                )
 
 
 @dataclass(eq=False)

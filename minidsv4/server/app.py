@@ -1,64 +1,83 @@
-"""The routes, and what guards them."""
+"""The FastAPI application and its routes."""
 
 import asyncio
-import hmac
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
-from pydantic_core import from_json
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
-from minidsv4.errors import RequestError, validated
-from minidsv4.server import bodies
-from minidsv4.server.chat import Chat, Messages, Responses
-from minidsv4.server.client import EngineClient
-from minidsv4.server.completions import Completions
-from minidsv4.server.exchange import Exchange, Reply, Served, describe, dump
+from minidsv4.errors import RequestError
+from minidsv4.server import protocol
+from minidsv4.server.auth import AuthenticationMiddleware
+from minidsv4.server.engine_client import EngineClient
+from minidsv4.server.generation_response import GenerationResponse
+from minidsv4.server.handlers.base import GenerationHandler
+from minidsv4.server.handlers.chat_completions import ChatCompletionHandler
+from minidsv4.server.handlers.completions import CompletionHandler
+from minidsv4.server.handlers.messages import MessagesHandler
+from minidsv4.server.handlers.responses import ResponsesHandler
+from minidsv4.server.handlers.tokenization import detokenize, tokenize
 from minidsv4.server.metrics import Metrics
+from minidsv4.server.request_body import parse_body, read_body
+from minidsv4.server.serialization import error_response
+from minidsv4.server.served_model import ServedModel
+from minidsv4.text.tokenizer import NAMED_TOKENS
 
-MAX_BODY_BYTES = 32 << 20
-OPEN_PATHS = ("/health", "/metrics")
-SCHEMAS = "#/components/schemas/"
-
-
-def tokenize(served: Served, body: bodies.TokenizeBody) -> bytes:
-    tokens = served.tokenizer.encode(body.prompt, body.add_special_tokens)
-    return dump(
-        {"tokens": tokens, "count": len(tokens), "max_model_len": served.limits.max_model_len}
-    )
+SCHEMA_PREFIX = "#/components/schemas/"
 
 
-def detokenize(served: Served, body: bodies.DetokenizeBody) -> bytes:
-    served.tokenizer.require("/detokenize")
-    served.limits.check_ids("tokens", body.tokens)
-    return dump({"prompt": served.tokenizer.decode(body.tokens)})
+@dataclass(frozen=True)
+class PostRoute:
+    path: str
+    request_class: type[protocol.ApiRequest]
+    # Returns either a handler for the engine's outputs, or the finished JSON body.
+    handle: Callable[[ServedModel, Any], GenerationHandler | bytes]
 
 
-# Each handler runs in a thread, so that tokenising holds up no stream.
-Handler = Callable[[Served, Any], Exchange | bytes]
-POSTS: dict[str, tuple[type[bodies.Body], Handler]] = {
-    "/v1/completions": (bodies.CompletionBody, Completions),
-    "/v1/chat/completions": (bodies.ChatBody, Chat),
-    "/v1/responses": (bodies.ResponsesBody, Responses),
-    "/v1/messages": (bodies.MessagesBody, Messages),
-    "/tokenize": (bodies.TokenizeBody, tokenize),
-    "/detokenize": (bodies.DetokenizeBody, detokenize),
-}
+POST_ROUTES = [
+    PostRoute("/v1/completions", protocol.CompletionRequest, CompletionHandler),
+    PostRoute("/v1/chat/completions", protocol.ChatCompletionRequest, ChatCompletionHandler),
+    PostRoute("/v1/responses", protocol.ResponsesRequest, ResponsesHandler),
+    PostRoute("/v1/messages", protocol.MessagesRequest, MessagesHandler),
+    PostRoute("/tokenize", protocol.TokenizeRequest, tokenize),
+    PostRoute("/detokenize", protocol.DetokenizeRequest, detokenize),
+]
 
 
-def create_app(served: Served, client: EngineClient, metrics: Metrics) -> FastAPI:
-    app, started = FastAPI(title="minidsv4", docs_url=None, redoc_url=None), int(time.time())
-    for error in (RequestError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(error, refuse)
+def create_app(served_model: ServedModel, client: EngineClient, metrics: Metrics) -> FastAPI:
+    app = FastAPI(title="minidsv4", docs_url=None, redoc_url=None)
+    for error_class in (RequestError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(error_class, _handle_error)
     if client.options.api_key:
-        app.add_middleware(require_key, key=client.options.api_key.encode())
+        app.add_middleware(AuthenticationMiddleware, api_key=client.options.api_key)
+    _add_get_routes(app, served_model, client, metrics)
+    for route in POST_ROUTES:
+        _add_post_route(app, route, served_model, client, metrics)
+    _add_request_schemas(app)
+    return app
+
+
+async def _handle_error(http_request: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+def _add_get_routes(
+    app: FastAPI, served_model: ServedModel, client: EngineClient, metrics: Metrics
+) -> None:
+    model_card = {
+        "id": served_model.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "minidsv4",
+        "root": served_model.root,
+        "max_model_len": served_model.limits.max_model_len,
+    }
 
     @app.get("/health")
     async def health() -> Response:
@@ -71,95 +90,51 @@ def create_app(served: Served, client: EngineClient, metrics: Metrics) -> FastAP
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(served.name)]}
+        return {"object": "list", "data": [model_card]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        served.check_name(name)
-        card = {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "minidsv4",
-            "root": served.root,
-        }
-        return card | {"max_model_len": served.limits.max_model_len}
+        served_model.check_name(name)
+        return model_card
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:
-        return {
-            name: served.tokenizer.named(name) for name in ("bos_token", "eos_token", "pad_token")
-        }
+        return {name: served_model.tokenizer.named_token(name) for name in NAMED_TOKENS}
 
-    def add_post(path: str, kind: type[bodies.Body], handler: Handler) -> None:
-        async def post(request: Request) -> Response:
-            arrival, data = time.monotonic(), await read_body(request)
-            if issubclass(kind, bodies.GenerationBody):
-                client.check_room()
-            result = await asyncio.to_thread(lambda: handler(served, parse(data, kind, served)))
-            if isinstance(result, Exchange):
-                return Reply(result, client, metrics, arrival)
-            return Response(result, media_type="application/json")
 
-        content = {"application/json": {"schema": {"$ref": SCHEMAS + kind.__name__}}}
-        app.post(
-            path, name=path, openapi_extra={"requestBody": {"required": True, "content": content}}
-        )(post)
+def _add_post_route(
+    app: FastAPI,
+    route: PostRoute,
+    served_model: ServedModel,
+    client: EngineClient,
+    metrics: Metrics,
+) -> None:
+    def preprocess(body: bytearray) -> GenerationHandler | bytes:
+        request = parse_body(body, route.request_class, served_model)
+        return route.handle(served_model, request)
 
-    for path, (kind, handler) in POSTS.items():
-        add_post(path, kind, handler)
+    async def endpoint(http_request: Request) -> Response:
+        arrival_time = time.monotonic()
+        body = await read_body(http_request)
+        if issubclass(route.request_class, protocol.GenerationRequest):
+            client.check_capacity()  # A full queue refuses before any work goes into the prompt.
+        # Parsing and tokenising run in a thread, so that they hold up no stream.
+        result = await asyncio.to_thread(preprocess, body)
+        if isinstance(result, GenerationHandler):
+            return GenerationResponse(result, client, metrics, arrival_time)
+        return Response(result, media_type="application/json")
+
+    schema = {"$ref": SCHEMA_PREFIX + route.request_class.__name__}
+    request_body = {"required": True, "content": {"application/json": {"schema": schema}}}
+    app.post(route.path, name=route.path, openapi_extra={"requestBody": request_body})(endpoint)
+
+
+def _add_request_schemas(app: FastAPI) -> None:
+    """The routes parse their bodies themselves, so FastAPI does not know the request models."""
     _, schemas = models_json_schema(
-        [(k, "validation") for k, _ in POSTS.values()], ref_template=SCHEMAS + "{model}"
+        [(route.request_class, "validation") for route in POST_ROUTES],
+        ref_template=SCHEMA_PREFIX + "{model}",
     )
     document = app.openapi()
     document["components"]["schemas"] |= schemas["$defs"]
     app.openapi = lambda: document  # type: ignore[method-assign]
-    return app
-
-
-async def read_body(request: Request) -> bytearray:
-    data, declared = bytearray(), int(request.headers.get("content-length", 0))
-    if declared <= MAX_BODY_BYTES:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                break
-    if max(declared, len(data)) > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body exceeds {MAX_BODY_BYTES >> 20} MiB")
-    return data
-
-
-def parse(data: bytearray, kind: type[bodies.Body], served: Served) -> bodies.Body:
-    try:  # this parser refuses NaN, lone surrogates and deep nesting
-        content = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-    body = validated(kind, content)
-    served.check_name(body.model or served.name)
-    if isinstance(body, bodies.GenerationBody) and "temperature" not in body.model_fields_set:
-        return body.model_copy(update={"temperature": served.temperature})
-    return body
-
-
-async def refuse(request: Request | None, error: Exception) -> Response:
-    status, content = describe(error)
-    return Response(dump(content), status, getattr(error, "headers", None), "application/json")
-
-
-def require_key(app: ASGIApp, key: bytes) -> ASGIApp:
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        offers = (
-            headers.get("authorization", "").partition(" ")[2].strip(),
-            headers.get("x-api-key", ""),
-        )
-        if scope["path"] in OPEN_PATHS or any(
-            hmac.compare_digest(offer.encode("latin-1"), key) for offer in offers
-        ):
-            return await app(scope, receive, send)
-        error = HTTPException(
-            401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
-        )
-        await (await refuse(None, error))(scope, receive, send)
-
-    return guarded

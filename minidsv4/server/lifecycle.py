@@ -10,102 +10,133 @@ import sys
 from collections.abc import Iterator
 
 import uvicorn
+from fastapi import FastAPI
 
 from minidsv4.configs.files import checked_config
+from minidsv4.configs.model import ModelConfig
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import StartupError
 from minidsv4.server.app import create_app
-from minidsv4.server.client import EngineClient
-from minidsv4.server.exchange import Served
+from minidsv4.server.engine_client import EngineClient
 from minidsv4.server.metrics import Metrics
 from minidsv4.server.options import ServerOptions
-from minidsv4.text.chat import ChatFormat
+from minidsv4.server.served_model import ServedModel
+from minidsv4.text.chat_format import ChatFormat
 from minidsv4.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 2  # for the errors to reach the clients
-KEEP_ALIVE_SECONDS = (
-    75  # longer than clients and proxies keep idle connections, so that they close first
-)
+# At shutdown, the time for the errors of unfinished requests to reach their clients.
+ERROR_DELIVERY_SECONDS = 2
+# Longer than clients and proxies keep an idle connection, so that they close it first.
+KEEP_ALIVE_SECONDS = 75
 
 
 class HttpServer(uvicorn.Server):
+    """uvicorn, with signals left to this module."""
+
+    def __init__(self, app: FastAPI) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn would raise the signal again at the end, and so never exit with 0
+        yield  # uvicorn would raise the signal again at the end, and so never exit with 0.
 
 
-def run(engine: EngineOptions, options: ServerOptions) -> int:
-    """Serves until a signal comes or the engine fails, and gives the exit status."""
-    checked_config(engine)  # so that a refusal comes at once, and not from every rank
-    try:  # before the model loads, which can take minutes
-        family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+def run_server(engine_options: EngineOptions, options: ServerOptions) -> int:
+    """Serve until a signal comes or the engine fails, and return the exit status."""
+    # Bad options and a taken port are reported at once: not by every rank, or after a long load.
+    config = checked_config(engine_options)
+    with (
+        _open_listener(options) as listener,
+        contextlib.closing(EngineClient(options, engine_options)) as client,
+    ):
+        return asyncio.run(_start_and_serve(engine_options, config, client, listener))
+
+
+def _open_listener(options: ServerOptions) -> socket.socket:
+    """The listening socket. Connections inherit its TCP options."""
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    try:
         listener = socket.create_server((options.host, options.port), family=family)
     except OSError as error:
         raise StartupError(
             f"cannot listen on {options.host} port {options.port}: {error.strerror}"
         ) from None
-    listener.setsockopt(
-        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-    )  # connections inherit it: send each token at once
-    if (
-        sys.platform == "linux"
-    ):  # else what was written for a client that never reads stays in memory
-        listener.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(options.send_timeout * 1000)
-        )
-    with listener, contextlib.closing(EngineClient(options, engine)) as client:
-        return asyncio.run(_serve(engine, client, listener))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Send each token at once.
+    if sys.platform == "linux":
+        # Otherwise what was written for a client that never reads would stay in memory.
+        timeout_ms = int(options.send_timeout * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+    return listener
 
 
-async def _serve(engine: EngineOptions, client: EngineClient, listener: socket.socket) -> int:
-    options, signals = client.options, asyncio.Queue[int]()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    signalled = asyncio.create_task(signals.get())
+async def _start_and_serve(
+    engine_options: EngineOptions,
+    config: ModelConfig,
+    client: EngineClient,
+    listener: socket.socket,
+) -> int:
+    options = client.options
+    signals = asyncio.Queue[int]()
+    loop = asyncio.get_running_loop()
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(signal_number, signals.put_nowait, signal_number)
+    first_signal = asyncio.create_task(signals.get())
 
-    tokenizer = Tokenizer(engine)
-    starting = asyncio.create_task(client.start())
-    await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
-    if signalled.done():
+    # Start-up.
+    tokenizer = Tokenizer(engine_options)
+    engine_ready = asyncio.create_task(client.wait_until_ready())
+    await _wait_for_any(engine_ready, first_signal)
+    if first_signal.done():
         return 0
-    limits, config = starting.result()
-    chat = ChatFormat(tokenizer, config.model_type, limits.max_model_len)
-    name = options.served_model_name or engine.model
-    served = Served(name, engine.model, limits, tokenizer, chat, config.default_temperature)
+    limits = engine_ready.result()
+    served_model = ServedModel(
+        name=options.served_model_name or engine_options.model,
+        root=engine_options.model,
+        limits=limits,
+        tokenizer=tokenizer,
+        chat_format=ChatFormat(tokenizer, config.model_type, limits.max_model_len),
+        default_temperature=config.default_temperature,
+    )
     metrics = Metrics(client)
-    settings = uvicorn.Config(
-        create_app(served, client, metrics),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-    )
-    server = HttpServer(settings)
-    gc.freeze()
-    http, listening, _logging = map(
-        asyncio.ensure_future, (server.serve([listener]), client.listen(), metrics.log_load())
-    )
-    host = f"[{options.host}]" if ":" in options.host else options.host
-    log.info("Serving %s at http://%s:%d", served.name, host, listener.getsockname()[1])
-    await asyncio.wait([http, listening, signalled], return_when=asyncio.FIRST_COMPLETED)
+    server = HttpServer(create_app(served_model, client, metrics))
+    gc.freeze()  # Later collections then skip everything that start-up has made.
 
-    server.should_exit = True  # closes the port, then waits for the open requests
-    if signalled.done():
-        log.info(
-            "Stopping: open requests have %g seconds, or until the next signal",
-            options.shutdown_timeout,
-        )
-        ends = [http, listening, asyncio.create_task(signals.get())]
-        await asyncio.wait(
-            ends, timeout=options.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED
-        )
-    if failed := listening.done() or not signalled.done():
+    # Serving.
+    http_task = asyncio.create_task(server.serve([listener]))
+    output_task = asyncio.create_task(client.run_output_loop())
+    logging_task = asyncio.create_task(metrics.log_load_forever())
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    log.info("Serving %s at http://%s:%d", served_model.name, host, listener.getsockname()[1])
+    await _wait_for_any(http_task, output_task, first_signal)
+
+    # Shutdown.
+    server.should_exit = True  # uvicorn closes the port, then waits for the open requests.
+    if first_signal.done():
+        grace_seconds = options.shutdown_timeout
+        log.info("Stopping: open requests have %g seconds, or until the next signal", grace_seconds)
+        second_signal = asyncio.create_task(signals.get())
+        await _wait_for_any(http_task, output_task, second_signal, timeout=grace_seconds)
+    failed = output_task.done() or not first_signal.done()
+    if failed:
         log.error("Stopping: %s", client.failure)
     client.fail("the server is shutting down")
-    await asyncio.wait([http], timeout=LAST_WORDS_SECONDS)
-    if not failed:
-        await client.stop()
-    return int(failed)
+    await asyncio.wait([http_task], timeout=ERROR_DELIVERY_SECONDS)
+    logging_task.cancel()
+    if failed:
+        return 1
+    await client.announce_shutdown()
+    return 0
+
+
+async def _wait_for_any(*tasks: asyncio.Task, timeout: float | None = None) -> None:
+    await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""How the front end is set up. Each field is a flag of `serve`."""
+"""The options of the HTTP front end, and the format of the log."""
 
 import logging
 
@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class ServerOptions(BaseModel):
+    """Each field is a flag of `serve`, and its description is the help text."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     host: str = Field(
@@ -33,6 +35,6 @@ class ServerOptions(BaseModel):
 
 
 def configure_logging() -> None:
-    """The same in both processes."""
+    """The front end and the engine's processes all call this, so that their lines look alike."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("minidsv4").setLevel(logging.INFO)

@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, prompt formats, and the text of a growing answer."""
+"""Between text and token ids: the tokenizer, chat prompts, grammars, and the parsing of outputs."""

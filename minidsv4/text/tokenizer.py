@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -14,104 +15,125 @@ from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import RequestError, StartupError
 
 Prompt = str | Sequence[int]
-MAX_CHARACTERS = 1 << 23  # tokenising takes far more memory than the text
 
-# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from 256 on.
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_TO_LATIN1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+MAX_CHARACTERS = 1 << 23  # Tokenising takes far more memory than the text itself.
+NAMED_TOKENS = ("bos_token", "eos_token", "pad_token")
+
+# A byte-level vocabulary spells a printable byte as itself, and the other bytes as the characters
+# from 256 on.
+_UNPRINTABLE_BYTES = [*range(33), *range(127, 161), 173]
+_BYTE_LEVEL_TO_LATIN1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE_BYTES)}
+# SentencePiece's spelling of a single byte.
+_BYTE_FALLBACK_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
-def listed(prompts: Any) -> list[Prompt]:
-    return (
-        [prompts]
-        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral))
-        else [*prompts]
-    )
+def as_prompt_list(prompts: Any) -> list[Prompt]:
+    """A list of prompts, from either one prompt or many."""
+    if isinstance(prompts, str):
+        return [prompts]
+    is_token_ids = len(prompts) > 0 and isinstance(prompts[0], Integral)
+    return [prompts] if is_token_ids else list(prompts)
+
+
+def _load_backend(path: Path) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # The library raises the bare base class.
+        raise StartupError(f"cannot read {path}: {error}") from None
+    # Files that were saved after training often have these switched on.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
 
 
 class Tokenizer:
-    """Without a tokenizer file it knows no token, and so serves prompts of ids only."""
+    """A model's tokenizer. Without a tokenizer file it is empty, and serves prompts of ids only."""
 
     def __init__(self, options: EngineOptions) -> None:
         self.folder = locate(options.tokenizer or options.model, SMALL_FILES)
         path = self.folder / "tokenizer.json"
-        self.present = path.exists() or bool(options.tokenizer)
-        self.backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-        if self.present:
-            try:
-                self.backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-            except Exception as error:  # the library raises the bare base class
-                raise StartupError(f"cannot read {path}: {error}") from None
-        self.backend.no_truncation()  # files saved after training often have these on
-        self.backend.no_padding()
+        self.is_available = path.exists() or bool(options.tokenizer)
+        if self.is_available:
+            self.backend = _load_backend(path)
+        else:
+            self.backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+
         self.config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            self.config |= read_json(self.folder / name) if (self.folder / name).exists() else {}
-        self.added = self.backend.get_added_tokens_decoder()
-        self.special: dict[int, str] = {
-            token: added.content for token, added in self.added.items() if added.special
-        }
-        self.byte_level = "ByteLevel" in repr(self.backend.decoder)
-        self.longest = max(map(len, self.backend.get_vocab()), default=0)
-        self.piece = cache(self._piece)
+            if (self.folder / name).exists():
+                self.config |= read_json(self.folder / name)
 
-    def named(self, name: str) -> str | None:
-        """The spelling of `bos_token` and the like."""
+        self._added_tokens = self.backend.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {
+            token_id: added.content
+            for token_id, added in self._added_tokens.items()
+            if added.special
+        }
+        self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
+        self._max_token_chars = max(map(len, self.backend.get_vocab()), default=0)
+        self.token_bytes = cache(self._token_bytes)
+
+    def named_token(self, name: str) -> str | None:
+        """The spelling of one of `NAMED_TOKENS`."""
         token = self.config.get(name)
         return token.get("content") if isinstance(token, dict) else token
 
-    def require(self, use: str) -> None:
-        if not self.present:
+    def check_available(self, feature: str) -> None:
+        """Refuse `feature` if the model came without a tokenizer."""
+        if not self.is_available:
             raise RequestError(
-                f"{use} needs a tokenizer, but the model has no tokenizer.json; see --tokenizer"
+                f"{feature} needs a tokenizer, but the model has no tokenizer.json; see --tokenizer"
             )
 
-    def check_length(self, text: str, most_tokens: int = MAX_CHARACTERS) -> None:
-        """Refuses what cannot fit before seconds go into tokenising it."""
-        self.require("text")
+    def check_length(self, text: str, max_tokens: int = MAX_CHARACTERS) -> None:
+        """Refuse a text that cannot fit, before seconds go into tokenising it."""
+        self.check_available("text")
         if len(text) > MAX_CHARACTERS:
             raise RequestError(
                 f"a text of {len(text)} characters exceeds the limit of {MAX_CHARACTERS}"
             )
-        if len(text) > most_tokens * self.longest:
+        if len(text) > max_tokens * self._max_token_chars:
             raise RequestError(
-                f"{len(text)} characters exceed the maximum context length of {most_tokens} tokens"
+                f"{len(text)} characters exceed the maximum context length of {max_tokens} tokens"
             )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self.check_length(text)
-        try:  # only the batch call lets other threads run
-            return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-                0
-            ].ids
+        try:
+            # Only the batch call releases the GIL.
+            encoded = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         except (TypeError, UnicodeError):
             raise RequestError("the text is not valid Unicode") from None
+        return encoded[0].ids
 
-    def tokens_of(
-        self, prompt: Prompt, most_tokens: int, add_special_tokens: bool = True
+    def encode_prompt(
+        self, prompt: Prompt, max_tokens: int, add_special_tokens: bool = True
     ) -> list[int]:
+        """The token ids of a prompt. Nothing is added to one that is given as ids."""
         if isinstance(prompt, str):
-            self.check_length(prompt, most_tokens)
+            self.check_length(prompt, max_tokens)
             return self.encode(prompt, add_special_tokens)
-        if not all(issubclass(kind, Integral) for kind in set(map(type, prompt))):
+        item_types = set(map(type, prompt))
+        if not all(issubclass(item_type, Integral) for item_type in item_types):
             raise RequestError("a prompt must be a text or a list of integer token ids")
         return list(map(int, prompt))
 
     def decode(self, tokens: list[int]) -> str:
+        """The text of `tokens`, special tokens included."""
         return self.backend.decode_batch([tokens], skip_special_tokens=False)[0]
 
-    def spelling(self, token: int) -> str:
-        return self.piece(token).decode(errors="replace")
+    def token_text(self, token_id: int) -> str:
+        """One token's text, in which a part of a character shows as U+FFFD."""
+        return self.token_bytes(token_id).decode(errors="replace")
 
-    def _piece(self, token: int) -> bytes:
-        """The bytes that a token adds to a text: maybe part of a character, and none for an unknown id."""
-        if token in self.added:
-            return self.added[token].content.encode()
-        name = self.backend.id_to_token(token) or ""
-        if self.byte_level:
-            return name.translate(_TO_LATIN1).encode("latin-1", errors="replace")
-        return (
-            bytes.fromhex(name[3:5])
-            if re.fullmatch("<0x[0-9A-F]{2}>", name)
-            else name.replace("▁", " ").encode()
-        )
+    def _token_bytes(self, token_id: int) -> bytes:
+        """The bytes that a token adds: maybe part of a character, and none for an unknown id."""
+        if token_id in self._added_tokens:
+            return self._added_tokens[token_id].content.encode()
+        token = self.backend.id_to_token(token_id) or ""
+        if self._is_byte_level:
+            return token.translate(_BYTE_LEVEL_TO_LATIN1).encode("latin-1", errors="replace")
+        single_byte = _BYTE_FALLBACK_TOKEN.fullmatch(token)
+        if single_byte:
+            return bytes.fromhex(single_byte[1])
+        return token.replace("▁", " ").encode()

@@ -129,9 +129,10 @@ def test_presence_frequency_and_bias_follow_openais_formula(plain, monkeypatch):
 def test_speculation_changes_no_penalised_or_constrained_answer(
     monkeypatch, device, overlap, grammars
 ):
-    """Proposals are the right tokens with a few wrong ones, so that runs of every length are accepted.
+    """Proposals are the right tokens with a few wrong ones, so runs of every length are accepted.
 
-    With three requests at once, the second grammar is prefilled in a step whose decodes have proposals and no grammar.
+    With three requests at once, the second grammar is prefilled in a step whose decodes have
+    proposals and no grammar.
     """
     if grammars and device == "cuda":
         pytest.importorskip("llguidance")

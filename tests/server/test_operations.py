@@ -1,4 +1,4 @@
-"""What an operator relies on: keys, overload, clients that misbehave, signals, and a failing engine."""
+"""What an operator relies on: keys, overload, bad clients, signals, and a failing engine."""
 
 import contextlib
 import json
@@ -31,7 +31,10 @@ def guarded():
 def unread(server, body):
     """A request whose response nobody reads."""
     content = json.dumps(body).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nx-api-key: k3y\r\nContent-Length: {len(content)}\r\n\r\n"
+    head = (
+        "POST /v1/completions HTTP/1.1\r\nHost: x\r\nx-api-key: k3y\r\n"
+        f"Content-Length: {len(content)}\r\n\r\n"
+    )
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(("127.0.0.1", int(server.port)))

@@ -86,7 +86,7 @@ def test_two_ranks_give_one_rank_s_answers(place, name):
         assert_serves_like_one_rank(server, model)
         if name.startswith("v4"):
             assert server.metric("spec_drafts_total") > 0
-            # An unseeded draw and a grammar: if the ranks differed on either, they would not end together.
+            # Ranks that differed on the unseeded draw or on the grammar would not end together.
             schema = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER}}
             answer = server.post(
                 "/v1/chat/completions",

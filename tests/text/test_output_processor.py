@@ -8,9 +8,9 @@ from serving import EOS, SMALL, SMOLLM
 
 from minidsv4 import SamplingParams
 from minidsv4.configs.options import EngineOptions
-from minidsv4.engine.request import Logprobs, Output
+from minidsv4.engine.outputs import Logprobs, Output
+from minidsv4.text.output_processor import OutputProcessor
 from minidsv4.text.tokenizer import Tokenizer
-from minidsv4.text.transcript import Transcript
 
 TEXT = "Naïve 龘 cats 🐈‍⬛ say: aab abab abc, then\n\nmore."
 
@@ -20,21 +20,27 @@ def load(model):
 
 
 def read(tokenizer, tokens, run, reason="length", **params):
-    """As if each step accepted `run` tokens. Gives the streamed parts."""
-    transcript, parts = Transcript(tokenizer, [0], SamplingParams(**params)), []
+    """As if each step accepted `run` tokens. Gives the text, its length and the reason."""
+    processor = OutputProcessor(tokenizer, [0], SamplingParams(**params))
+    deltas = []
     for start in range(0, len(tokens), run):
-        own, last = tokens[start : start + run], start + run >= len(tokens)
-        ended = transcript.add(
-            Output(0, 0, own, [Logprobs(-1, [])] * len(own), [], reason if last else None)
+        accepted = tokens[start : start + run]
+        is_last = start + run >= len(tokens)
+        output = Output(
+            request_id=0,
+            cached_tokens=0,
+            tokens=accepted,
+            logprobs=[Logprobs(-1, [])] * len(accepted),
+            finish_reason=reason if is_last else None,
         )
-        parts.append(transcript.take())
-        if ended:
-            assert (
-                transcript.length
-                == sum(len(p.token_ids) for p in parts)
-                == sum(len(p.logprobs) for p in parts)
-            )
-            return "".join(part.text for part in parts), transcript.length, parts[-1].finish_reason
+        finished = processor.process(output)
+        deltas.append(processor.take_delta())
+        if finished:
+            break
+    num_tokens = processor.num_output_tokens
+    assert num_tokens == sum(len(delta.token_ids) for delta in deltas)
+    assert num_tokens == sum(len(delta.logprobs) for delta in deltas)
+    return "".join(delta.text for delta in deltas), num_tokens, deltas[-1].finish_reason
 
 
 @pytest.mark.parametrize("model", [SMALL, SMOLLM], ids=["tiny", "smollm"])

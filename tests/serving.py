@@ -15,8 +15,8 @@ from helpers import CHECKPOINT, variant
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
-ROOT = Path(__file__).parents[2]
-# Two layers and a drafter with random weights: the server's tests are about everything around the model.
+ROOT = Path(__file__).parents[1]
+# Two layers and a drafter with random weights: these tests are about everything around the model.
 SMALL = variant(
     **dict(
         num_hidden_layers=2,

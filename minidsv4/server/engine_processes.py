@@ -1,0 +1,69 @@
+"""Starts and watches the engine's processes on this machine."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+
+from minidsv4.configs.options import EngineOptions
+from minidsv4.server.ipc import to_ascii_json
+
+POLL_SECONDS = 0.2
+# -P keeps the working directory off the module path, which is then exactly the front end's.
+WORKER_COMMAND = [sys.executable, "-P", "-m", "minidsv4.server.worker"]
+
+
+def _worker_environment(rank: int, num_ranks: int, rendezvous_fd: int) -> dict[str, str]:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if num_ranks == 1:
+        return environment
+    threads_per_rank = max(1, (os.cpu_count() or 1) // num_ranks)
+    environment.setdefault("OMP_NUM_THREADS", str(threads_per_rank))
+    return environment | {
+        "WORLD_SIZE": str(num_ranks),
+        "LOCAL_WORLD_SIZE": str(num_ranks),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "MINIDSV4_RENDEZVOUS": f"file:///dev/fd/{rendezvous_fd}",
+    }
+
+
+class EngineProcesses:
+    """One process for each rank, or for rank 0 alone if torchrun has started the others."""
+
+    def __init__(self, options: EngineOptions, engine_socket: socket.socket) -> None:
+        """Rank 0 inherits `engine_socket`, its end of the connection to the front end."""
+        num_ranks = 1 if "RANK" in os.environ else options.tensor_parallel_size
+        self.by_rank: list[subprocess.Popen[bytes]] = []
+        # The ranks meet through a file, which needs no port and has no name to leave behind.
+        with tempfile.TemporaryFile() as rendezvous:
+            for rank in range(num_ranks):
+                command = [*WORKER_COMMAND, to_ascii_json(options)]
+                inherited_fds = [rendezvous.fileno()]
+                if rank == 0:
+                    command.append(str(engine_socket.fileno()))
+                    inherited_fds.append(engine_socket.fileno())
+                environment = _worker_environment(rank, num_ranks, rendezvous.fileno())
+                process = subprocess.Popen(command, env=environment, pass_fds=inherited_fds)
+                self.by_rank.append(process)
+
+    async def wait_for_first_exit(self) -> str:
+        """Wait until a process has ended, and say which and how."""
+        while all(process.poll() is None for process in self.by_rank):
+            await asyncio.sleep(POLL_SECONDS)
+        # A killed rank has a negative status, so it is blamed before those that then gave up.
+        status, rank = min(
+            (process.returncode, rank)
+            for rank, process in enumerate(self.by_rank)
+            if process.poll() is not None
+        )
+        of_rank = f" of rank {rank}" if len(self.by_rank) > 1 else ""
+        return f"the engine's process{of_rank} has died with status {status}"
+
+    def kill(self) -> None:
+        for process in self.by_rank:
+            process.kill()
+        for process in self.by_rank:
+            process.wait()

@@ -1,0 +1,49 @@
+"""The bytes of responses: JSON, server-sent events and errors."""
+
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+SSE_DONE = b"data: [DONE]\n\n"
+ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "api_error",
+}
+
+
+def dump_json(content: Any) -> bytes:
+    """JSON has no infinity or NaN, so such a logprob becomes null."""
+    return to_json(content, inf_nan_mode="null")
+
+
+def sse_event(content: Any, name: str | None = None) -> bytes:
+    """One server-sent event, with `content` as JSON."""
+    data = b"data: " + dump_json(content) + b"\n\n"
+    return f"event: {name}\n".encode() + data if name else data
+
+
+def error_status(error: Exception) -> int:
+    return error.status_code if isinstance(error, HTTPException) else 400
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    """One body that both OpenAI's and Anthropic's clients understand."""
+    message = error.detail if isinstance(error, HTTPException) else str(error)
+    error_type = ERROR_TYPES.get(error_status(error), "invalid_request_error")
+    return {
+        "type": "error",
+        "error": {"message": message, "type": error_type, "param": None, "code": error_type},
+    }
+
+
+def error_response(error: Exception) -> Response:
+    return Response(
+        dump_json(error_body(error)),
+        status_code=error_status(error),
+        headers=error.headers if isinstance(error, HTTPException) else None,
+        media_type="application/json",
+    )

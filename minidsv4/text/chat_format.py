@@ -1,0 +1,230 @@
+"""Turns a chat request of any protocol into a prompt and a grammar.
+
+deepseek-recipe reads all three protocols, and renders DeepSeek's prompts. Other models' prompts
+come from their chat templates.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import deepseek_recipe as recipe
+
+from minidsv4.errors import RequestError
+from minidsv4.text import markup
+from minidsv4.text.chat_template import ChatTemplate
+from minidsv4.text.deepseek_grammar import deepseek_grammar
+from minidsv4.text.grammars import OutputConstraints
+from minidsv4.text.harmony_grammar import harmony_grammar
+from minidsv4.text.harmony_parser import HarmonyParser
+from minidsv4.text.harmony_prompt import reasoning_effort, render_harmony_prompt
+from minidsv4.text.tokenizer import Tokenizer
+
+# deepseek-recipe refuses names that it does not know, and reads a request alike for those it does.
+RECIPE_MODEL_NAME = "DeepSeek-V4.1-Flash"
+# Its parser reads text. It gets spellings that only real tokens have, so no text passes for markup.
+RECIPE_SPECIAL_TOKENS = recipe.SpecialTokens(
+    thinking_end=markup.MARKED_THINKING_END, dsml=markup.MARKED_DSML
+)
+# In this stage the parser starts inside the content, and keeps leading newlines.
+CONTINUE_CONTENT = recipe.ThinkingInitialStage.ContentContinuation
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A conversation that is ready for the model's next message, and how to parse that message."""
+
+    request: recipe.ConversationRequest
+    token_ids: list[int]
+    grammar: str | None
+    parsing_options: recipe.ParsingOptions
+    harmony_parser: HarmonyParser | None = None  # in its state at the end of the prompt
+
+
+@contextmanager
+def recipe_request(request_class: Any, body: dict[str, Any]) -> Iterator[Any]:
+    """`body` as one of deepseek-recipe's requests. Refusals in the block become `RequestError`s."""
+    try:
+        yield request_class(json.dumps(body | {"model": RECIPE_MODEL_NAME}))
+    except recipe.ConversionError as error:
+        raise RequestError(json.loads(error.body)["error"]["message"]) from None
+    except ValueError as error:
+        raise RequestError(str(error)) from None
+
+
+def starts_in_reasoning(options: recipe.ParsingOptions) -> bool:
+    stage = options.thinking_initial_stage
+    return stage is not None and stage.starts_in_reasoning()
+
+
+class ChatFormat:
+    """One model's chat format: DeepSeek's, Harmony, or a plain chat template."""
+
+    def __init__(self, tokenizer: Tokenizer, model_type: str, max_model_len: int) -> None:
+        self.tokenizer = tokenizer
+        self.max_model_len = max_model_len
+        self._thinking_end_id = tokenizer.backend.token_to_id(markup.THINKING_END)
+        self._dsml_id = tokenizer.backend.token_to_id(markup.DSML)
+        is_v4 = model_type == "deepseek_v4"
+        self._dsml_tags = markup.V4_TAGS if is_v4 else markup.V41_TAGS
+        self._is_harmony = set(markup.HARMONY_TOKENS) <= set(tokenizer.special_tokens.values())
+
+        self.template: ChatTemplate | None = None  # None in DeepSeek's format
+        has_deepseek_tokens = self._thinking_end_id is not None and self._dsml_id is not None
+        if model_type.startswith("deepseek") and has_deepseek_tokens:
+            encoding = recipe.DeepseekV4Encoding() if is_v4 else recipe.DeepseekV41Encoding()
+            recipe_tokenizer = recipe.Tokenizer.from_str(tokenizer.backend.to_str())
+            self.encoding = encoding.with_tokenizer(recipe_tokenizer)
+            markup_tokens = [markup.THINKING_END, markup.DSML]
+        else:
+            self.template = ChatTemplate(tokenizer)
+            markup_tokens = markup.HARMONY_TOKENS if self._is_harmony else []
+
+        self.supports_thinking = bool(markup_tokens)  # Such a format has tool calls too.
+        # How the detokenizer must spell the markup tokens for the parsers.
+        self.markup_spellings: dict[int, bytes] = {
+            _token_id(tokenizer, token): (markup.SENTINEL + token).encode()
+            for token in markup_tokens
+        }
+        # The tokens that end an answer, whether or not the model's config lists them.
+        self.stop_token_ids: list[int] = []
+        if self._is_harmony:
+            self.stop_token_ids = [
+                _token_id(tokenizer, token) for token in markup.HARMONY_STOP_TOKENS
+            ]
+
+    def build_prompt(
+        self,
+        request_class: Any,
+        body: dict[str, Any],
+        constraints: OutputConstraints,
+        *,
+        continue_final_message: bool = False,
+        template_kwargs: dict[str, Any] | None = None,
+    ) -> ChatPrompt:
+        """The prompt for `body`, which `request_class` of deepseek-recipe reads.
+
+        With `continue_final_message`, a last message by the assistant is continued.
+        """
+        template_kwargs = template_kwargs or {}
+        thinks_by_default = self.supports_thinking and not constraints.require_tool_call
+        conversion_options = recipe.ConversionOptions(default_thinking_mode=thinks_by_default)
+        with recipe_request(request_class, body) as unconverted:
+            request = unconverted.convert(conversion_options)
+        # The library's getters return copies, so these are read once and passed along.
+        conversation = request.conversation
+        messages = conversation.messages
+        tools = conversation.tools
+        parsing_options = request.parsing_options
+        parsing_options.special_tokens = RECIPE_SPECIAL_TOKENS
+
+        if continue_final_message and messages[-1].role == "assistant":
+            last = messages[-1]
+            messages[-1] = recipe.AssistantMessage(
+                last.content, last.reasoning_content, prefix=True
+            )
+            parsing_options.thinking_initial_stage = CONTINUE_CONTENT
+        _check_constraints(constraints, tools, is_continued=messages[-1].prefix)
+        thinking = starts_in_reasoning(parsing_options)
+
+        if self.template and self._is_harmony:
+            prompt = render_harmony_prompt(
+                self.template,
+                conversation,
+                messages[-1],
+                thinking=thinking,
+                schema=constraints.schema,
+                template_kwargs={"reasoning_effort": reasoning_effort(body)} | template_kwargs,
+            )
+            grammar = harmony_grammar(
+                constraints,
+                tools,
+                thinking=thinking,
+                in_final_channel=prompt.in_final_channel,
+                special_token_ids=self.template.special_token_ids,
+            )
+            harmony_parser = HarmonyParser(
+                thinking=thinking, has_tools=bool(tools), in_final_channel=prompt.in_final_channel
+            )
+            token_ids = self.template.encode(prompt.text, self.max_model_len)
+            return ChatPrompt(request, token_ids, grammar, parsing_options, harmony_parser)
+
+        if self.template:
+            token_ids = self._encode_plain(self.template, conversation, messages, template_kwargs)
+            parsing_options.thinking_initial_stage = CONTINUE_CONTENT
+        elif template_kwargs:
+            name = next(iter(template_kwargs))
+            raise RequestError(f"chat_template_kwargs: {name} is not supported")
+        else:
+            token_ids = self._encode_deepseek(conversation, messages, constraints.schema)
+        # Without tools and thinking, this grammar has no markup, and so suits a plain template too.
+        grammar = deepseek_grammar(
+            constraints,
+            tools,
+            thinking_end_id=self._thinking_end_id if thinking else None,
+            dsml_id=self._dsml_id,
+            tags=self._dsml_tags,
+        )
+        return ChatPrompt(request, token_ids, grammar, parsing_options)
+
+    def _encode_plain(
+        self,
+        template: ChatTemplate,
+        conversation: recipe.Conversation,
+        messages: list[recipe.Message],
+        template_kwargs: dict[str, Any],
+    ) -> list[int]:
+        has_tool_calls = any(message.tool_calls for message in messages)
+        if conversation.tools or conversation.thinking_mode or has_tool_calls:
+            raise RequestError(
+                "tools and thinking are supported for DeepSeek and gpt-oss models only"
+            )
+        text = template.render(
+            [{"role": message.role, "content": message.content} for message in messages],
+            continue_final_message=messages[-1].prefix,
+            template_kwargs=template_kwargs,
+        )
+        return template.encode(text, self.max_model_len)
+
+    def _encode_deepseek(
+        self,
+        conversation: recipe.Conversation,
+        messages: list[recipe.Message],
+        schema: dict[str, Any] | None,
+    ) -> list[int]:
+        is_any_object = schema == {"type": "object"}
+        try:
+            with_format = recipe.Conversation(
+                messages,
+                thinking_mode=conversation.thinking_mode,
+                tools=conversation.tools,
+                reasoning_effort=conversation.reasoning_effort,
+                response_format="json_object" if is_any_object else "text",
+                response_schema=None if is_any_object else schema,
+            )
+            text = self.encoding.render_conversation(with_format).prompt
+            self.tokenizer.check_length(text, self.max_model_len)
+            # Tokenising `text` would turn a user's spelling of a special token into the token.
+            return self.encoding.encode(with_format)
+        except (RuntimeError, ValueError, OverflowError) as error:
+            raise RequestError(f"cannot encode the prompt: {error}") from None
+
+
+def _token_id(tokenizer: Tokenizer, token: str) -> int:
+    token_id = tokenizer.backend.token_to_id(token)
+    assert token_id is not None, "a format is chosen only if the tokenizer has all its tokens"
+    return token_id
+
+
+def _check_constraints(
+    constraints: OutputConstraints, tools: list[recipe.ToolDefinition], is_continued: bool
+) -> None:
+    if constraints.require_tool_call and not constraints.allowed_tools(tools):
+        wanted = constraints.named_tool or "a tool"
+        raise RequestError(f"tool_choice asks for {wanted}, which is not among the tools")
+    if is_continued and not constraints.allows_free_text:
+        raise RequestError(
+            "a message that is continued cannot have a response format or a forced tool call"
+        )
