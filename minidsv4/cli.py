@@ -84,7 +84,7 @@ def plan(args: argparse.Namespace) -> None:
         raise StartupError("--gpu-memory and --gpu-bandwidth must be positive numbers")
     options = read_flags(args, EngineOptions)
     config = checked_config(options)
-    from minidsv4.engine.plan import describe
+    from minidsv4.engine.startup.plan import describe
 
     print(describe(options, config, args.gpu_memory * 2**30, args.gpu_bandwidth * 1e12))
 

@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 import httpx
-from helpers import CHECKPOINT, variant
+from helpers.checkpoints import CHECKPOINT
+from helpers.checkpoints import variant
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from minidsv4.configs.deepseek import DeepseekV4Config, DeepseekV41Config
+from minidsv4.configs.deepseek_v4 import DeepseekV4Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.configs.hub import CONFIG_FILES, locate
 from minidsv4.configs.llama import GptOssConfig, LlamaConfig
 from minidsv4.configs.model import ModelConfig, section
@@ -72,13 +73,13 @@ def checked_config(options: EngineOptions) -> ModelConfig:
             )
         if options.speculative == "off":
             raise StartupError("speculation was asked for, but --speculative is off")
-    if options.block_size and options.block_size % config.page_multiple:
+    if options.block_size and options.block_size % config.page_size_multiple:
         raise StartupError(
             f"--block-size {options.block_size} is no multiple of the compression ratio "
-            f"{config.page_multiple}"
+            f"{config.page_size_multiple}"
         )
-    if options.tensor_parallel_size not in config.rank_counts:
-        valid_sizes = ", ".join(map(str, config.rank_counts))
+    if options.tensor_parallel_size not in config.tensor_parallel_sizes:
+        valid_sizes = ", ".join(map(str, config.tensor_parallel_sizes))
         raise StartupError(
             f"--tensor-parallel-size {options.tensor_parallel_size} does not divide the model; "
             f"these do: {valid_sizes}"

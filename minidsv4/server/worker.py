@@ -57,13 +57,13 @@ class Worker:
         """On rank 0, `requeue` puts a command back into the queue once its grammar is compiled."""
         _leave_shutdown_to_parent()
         # Importing torch takes seconds, so it comes after the signals are set.
-        from minidsv4.engine.cluster import watch
+        from minidsv4.engine.startup.cluster import watch_ranks
         from minidsv4.engine.engine import Engine
 
         self._requeue = requeue
         self._shutting_down = False
         self.engine = Engine(options)
-        watch(self.engine.tp, self._on_rank_lost)
+        watch_ranks(self.engine.tp, self._on_rank_lost)
         gc.freeze()  # Otherwise each full collection walks all of torch, between two steps.
 
     def step(self, commands: list[ipc.Command]) -> list[Output]:

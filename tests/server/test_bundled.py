@@ -1,6 +1,6 @@
 """The model inside the package."""
 
-from helpers import assert_close
+from helpers.oracles import assert_close
 from serving import serve
 
 from minidsv4 import LLM, SamplingParams

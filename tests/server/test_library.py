@@ -9,7 +9,8 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import CHECKPOINT, QUICK
+from helpers.checkpoints import CHECKPOINT
+from helpers.checkpoints import QUICK
 from serving import BRIEF, SMALL, SMALL_OPTIONS, SMOLLM, TOKENIZER, WEATHER
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

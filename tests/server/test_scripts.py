@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 
 import pytest
-from helpers import CHECKPOINT
+from helpers.checkpoints import CHECKPOINT
 from serving import ENVIRONMENT, ROOT, SMALL, TOKENIZER, serve
 
 from minidsv4 import LLM, SamplingParams

@@ -4,28 +4,26 @@ import itertools
 
 import pytest
 import torch
-from helpers import (
-    IDS,
-    MODES,
-    QUICK,
-    VOCABULARY,
-    B,
-    Job,
-    assert_close,
-    assert_plain,
-    drafts,
-    engine_for,
-    plain,
-    real_rows,
-    run,
-    variant,
-    watch,
-)
+from helpers.checkpoints import IDS
+from helpers.engines import MODES
+from helpers.checkpoints import QUICK
+from helpers.checkpoints import VOCABULARY
+from helpers.checkpoints import DRAFT_BLOCK
+from helpers.jobs import Job
+from helpers.oracles import assert_close
+from helpers.oracles import assert_plain
+from helpers.probes import drafts
+from helpers.engines import engine_for
+from helpers.oracles import plain
+from helpers.probes import real_rows
+from helpers.jobs import run
+from helpers.checkpoints import variant
+from helpers.probes import watch
 
-from minidsv4.speculative.budget import PROBE_EVERY, RowBudget, allot
+from minidsv4.speculative.budget import PROBE_INTERVAL, RowBudget, allot_proposals
 
 ROOMY = dict(
-    proposals=B, max_num_seqs=B + 1, max_num_batched_tokens=64
+    proposals=DRAFT_BLOCK, max_num_seqs=DRAFT_BLOCK + 1, max_num_batched_tokens=64
 )  # for every accept count in one step
 
 
@@ -33,18 +31,18 @@ def scripted(engine, text, right):
     """The drafter proposes `text`, but with one wrong token after `right(request id, position)` of them."""
 
     def script(draft, _, batch, *args):
-        for row, request_id, position in real_rows(engine, batch)[::B]:
-            proposals = (text + [0] * 2 * B)[position + 1 : position + 1 + B]
+        for row, request_id, position in real_rows(engine, batch)[::DRAFT_BLOCK]:
+            proposals = (text + [0] * 2 * DRAFT_BLOCK)[position + 1 : position + 1 + DRAFT_BLOCK]
             wrong = right(request_id, position)
-            draft.tokens[row // B] = torch.tensor(
+            draft.token_ids[row // DRAFT_BLOCK] = torch.tensor(
                 [(t + (k == wrong)) % VOCABULARY for k, t in enumerate(proposals)]
             )
 
-    return watch(type(engine.runner.drafter), "__call__", script)
+    return watch(type(engine.runner.stages.drafter), "__call__", script)
 
 
 def continued(prompt):
-    return prompt + plain(Job(prompt, 2 * B + 4)).tokens
+    return prompt + plain(Job(prompt, 2 * DRAFT_BLOCK + 4)).tokens
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -52,16 +50,18 @@ def continued(prompt):
 def test_rejected_tokens_leave_the_compressor_and_accepted_ones_enter_it(length, overlap):
     engine, text = engine_for(overlap=overlap, **ROOMY), continued(IDS[:length])
     with scripted(engine, text, lambda request_id, _: request_id):
-        results = assert_plain(engine, *[Job(IDS[:length], 2 * B + 4)] * (B + 1))
+        results = assert_plain(
+            engine, *[Job(IDS[:length], 2 * DRAFT_BLOCK + 4)] * (DRAFT_BLOCK + 1)
+        )
     assert [result.runs[:3] for result in results] == [
-        [1, accepted + 1, accepted + 1] for accepted in range(B + 1)
+        [1, accepted + 1, accepted + 1] for accepted in range(DRAFT_BLOCK + 1)
     ]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("stop", ["eos", "stop_token_ids", "max_tokens"])
 def test_nothing_follows_a_stop_inside_an_accepted_run(stop, overlap):
-    text, count = continued(IDS[:10]), B + 3
+    text, count = continued(IDS[:10]), DRAFT_BLOCK + 3
     *before, last = answer = text[10 : 10 + count]
     assert last not in before
     params = dict(
@@ -72,9 +72,15 @@ def test_nothing_follows_a_stop_inside_an_accepted_run(stop, overlap):
     model = variant(hc_sinkhorn_iters=2, eos_token_id=[last]) if stop == "eos" else QUICK
     engine = engine_for(model, overlap=overlap, **ROOMY)
     # Each request's first run has another length, so the stop falls on each offset of the second.
-    with scripted(engine, text, lambda request_id, position: request_id if position == 10 else B):
-        results = run(engine, *[Job(IDS[:10], **dict(max_tokens=30) | params[stop])] * (B + 1))
-    assert [result.runs for result in results] == [[1, k + 1, B + 1 - k] for k in range(B + 1)]
+    with scripted(
+        engine, text, lambda request_id, position: request_id if position == 10 else DRAFT_BLOCK
+    ):
+        results = run(
+            engine, *[Job(IDS[:10], **dict(max_tokens=30) | params[stop])] * (DRAFT_BLOCK + 1)
+        )
+    assert [result.runs for result in results] == [
+        [1, k + 1, DRAFT_BLOCK + 1 - k] for k in range(DRAFT_BLOCK + 1)
+    ]
     for result in results:
         assert (result.tokens, len(result.logprobs)) == (answer, count)
         assert result.finish_reason == ("length" if stop == "max_tokens" else "stop")
@@ -82,12 +88,12 @@ def test_nothing_follows_a_stop_inside_an_accepted_run(stop, overlap):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_accepted_runs_stop_at_the_end_of_a_full_pool(overlap):
-    engine = engine_for(proposals=B, overlap=overlap, kv_cache_tokens=24)
-    with scripted(engine, text := continued(IDS[:10]), lambda *_: B):
+    engine = engine_for(proposals=DRAFT_BLOCK, overlap=overlap, kv_cache_tokens=24)
+    with scripted(engine, text := continued(IDS[:10]), lambda *_: DRAFT_BLOCK):
         (result,) = run(engine, Job(IDS[:10], None))
     assert (result.tokens, result.runs, result.finish_reason) == (
         text[10:],
-        [1, B + 1, B + 1, 1],
+        [1, DRAFT_BLOCK + 1, DRAFT_BLOCK + 1, 1],
         "length",
     )
     assert engine.scheduler.preemptions == 0
@@ -97,7 +103,10 @@ def test_accepted_runs_stop_at_the_end_of_a_full_pool(overlap):
 def test_a_short_prefill_is_not_mistaken_for_a_verify_step(cached):
     engine = engine_for(decoder_replay="off", overlap=True, **ROOMY)
     run(engine, Job(IDS[:9], 1))
-    jobs = [Job(IDS[:cached] + IDS[20 + n : 20 + 2 * n], 3, arrives=n) for n in range(1, 2 * B + 4)]
+    jobs = [
+        Job(IDS[:cached] + IDS[20 + n : 20 + 2 * n], 3, arrives=n)
+        for n in range(1, 2 * DRAFT_BLOCK + 4)
+    ]
     assert [result.cached_tokens for result in assert_plain(engine, *jobs)] == [cached] * len(jobs)
 
 
@@ -129,56 +138,63 @@ def test_the_drafter_samples_with_the_models_noise():
     assert engine.counters.accepted_tokens > 2 * engine.counters.drafts
 
 
-def test_allot_gives_the_budget_to_the_worthiest_proposals():
-    worth = torch.tensor(
+def test_allot_gives_the_budget_to_the_likeliest_proposals():
+    survival = torch.tensor(
         [[0.9, 0.5, 0.1], [0.6, 0.5, 0.5], [0.0, 0.0, 0.0], [-1, -1, -1]]
     )  # the last is padding
     order = [0, 1, 0, 1, 1, 0, 2, 2, 2]
     for budget in range(len(order) + 1):
-        assert allot(worth, torch.tensor(budget)).tolist() == [
+        assert allot_proposals(survival, torch.tensor(budget)).tolist() == [
             order[:budget].count(row) for row in range(4)
         ]
 
 
-def budget_after(worth, accepted, row_seconds, draft_seconds=0.1):
+def budget_after(survival, accepted, row_seconds, draft_seconds=0.1):
     budget = RowBudget(
-        B,
+        DRAFT_BLOCK,
         None,
         {rows: 1 + rows * row_seconds for rows in range(1, 25)},
         {1: draft_seconds, 4: draft_seconds},
     )
     for _ in range(100):
-        budget.observe([worth], B, accepted)
+        budget.observe([survival], DRAFT_BLOCK, accepted)
     return budget
 
 
 def test_a_fixed_budget_is_per_request_and_at_most_a_block():
-    assert [RowBudget(B, fixed).choose(3) for fixed in (1, 2, B, B + 4)] == [3, 6, 3 * B, 3 * B]
+    assert [
+        RowBudget(DRAFT_BLOCK, fixed).choose(3) for fixed in (1, 2, DRAFT_BLOCK, DRAFT_BLOCK + 4)
+    ] == [3, 6, 3 * DRAFT_BLOCK, 3 * DRAFT_BLOCK]
 
 
 def test_the_budget_verifies_everything_until_it_has_seen_a_draft():
-    assert RowBudget(B).choose(3) == 3 * B
+    assert RowBudget(DRAFT_BLOCK).choose(3) == 3 * DRAFT_BLOCK
 
 
 @pytest.mark.parametrize(
     ("requests", "row_seconds"), list(itertools.product([1, 4], [0, 0.03, 0.2, 2]))
 )
 def test_the_budget_maximises_tokens_over_time(requests, row_seconds):
-    worth = [0.9, 0.6, 0.3, 0.15, 0.05]
+    survival = [0.9, 0.6, 0.3, 0.15, 0.05]
 
     def rate(rows):
-        tokens = requests + sum(sorted(worth * requests, reverse=True)[:rows])
+        tokens = requests + sum(sorted(survival * requests, reverse=True)[:rows])
         return tokens / (1 + (requests + rows) * row_seconds + 0.1 * bool(rows))
 
-    assert budget_after(worth, 2, row_seconds).choose(requests) == max(
-        range(requests * B + 1), key=rate
+    assert budget_after(survival, 2, row_seconds).choose(requests) == max(
+        range(requests * DRAFT_BLOCK + 1), key=rate
     )
 
 
 def test_the_budget_distrusts_a_confidence_head_that_is_too_sure():
-    assert [budget_after([0.8] * B, accepted, 0.1).choose(1) for accepted in (4, 0)] == [B, 0]
+    assert [budget_after([0.8] * DRAFT_BLOCK, accepted, 0.1).choose(1) for accepted in (4, 0)] == [
+        DRAFT_BLOCK,
+        0,
+    ]
 
 
 def test_a_budget_of_nothing_still_tries_a_draft_now_and_then():
-    budget = budget_after([0.01] * B, 0, 0.1)
-    assert [budget.choose(2) for _ in range(2 * PROBE_EVERY)] == ([0] * (PROBE_EVERY - 1) + [2]) * 2
+    budget = budget_after([0.01] * DRAFT_BLOCK, 0, 0.1)
+    assert [budget.choose(2) for _ in range(2 * PROBE_INTERVAL)] == (
+        [0] * (PROBE_INTERVAL - 1) + [2]
+    ) * 2

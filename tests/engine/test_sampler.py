@@ -5,7 +5,13 @@ import math
 
 import pytest
 import torch
-from helpers import IDS, VOCABULARY, Job, assert_close, engine_for, plain, run
+from helpers.checkpoints import IDS
+from helpers.checkpoints import VOCABULARY
+from helpers.jobs import Job
+from helpers.oracles import assert_close
+from helpers.engines import engine_for
+from helpers.oracles import plain
+from helpers.jobs import run
 from transformers import (
     MinPLogitsWarper,
     TemperatureLogitsWarper,
@@ -13,8 +19,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from minidsv4.engine.sampler import keep_likeliest
-from minidsv4.kernels.sampling import choose
+from minidsv4.engine.sampling.sampler import apply_filters
+from minidsv4.kernels.ops.sampling import gumbel_sample
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.0, -1.0, -2.0, -math.inf])
 COUNTING = torch.arange(100_000)
@@ -22,7 +28,9 @@ CONSTANT = torch.full_like(COUNTING, 7)
 
 
 def draws(temperature, key, position):
-    return choose(LOGITS.expand(len(key), -1), torch.full((len(key),), temperature), key, position)
+    return gumbel_sample(
+        LOGITS.expand(len(key), -1), torch.full((len(key),), temperature), key, position
+    )
 
 
 def assert_distributed(samples, chances):
@@ -65,7 +73,7 @@ def test_filters_keep_what_the_warpers_of_transformers_keep():
     logits = 2.5 * torch.randn(
         len(settings), VOCABULARY, generator=torch.Generator().manual_seed(0)
     )
-    kept = keep_likeliest(logits, *torch.tensor(settings).split(1, 1))
+    kept = apply_filters(logits, *torch.tensor(settings).split(1, 1))
     for own, scores, (temperature, top_k, top_p, min_p) in zip(
         kept, logits[:, None], settings, strict=True
     ):

@@ -5,28 +5,26 @@ import math
 
 import pytest
 import torch
-from helpers import (
-    CHECKPOINT,
-    CPU,
-    EXPECTED,
-    IDS,
-    TARGETS,
-    TRITON,
-    V4,
-    Job,
-    assert_close,
-    engine_for,
-    on,
-    prompt_logits,
-    random_tokens,
-    randomise,
-    relative_error,
-    run,
-    tiny_gpt_oss,
-    tiny_llama,
-    variant,
-    with_tensors,
-)
+from helpers.checkpoints import CHECKPOINT
+from helpers.engines import CPU
+from helpers.checkpoints import EXPECTED
+from helpers.checkpoints import IDS
+from helpers.engines import TARGETS
+from helpers.engines import TRITON
+from helpers.checkpoints import V4
+from helpers.jobs import Job
+from helpers.oracles import assert_close
+from helpers.engines import engine_for
+from helpers.engines import on
+from helpers.probes import prompt_logits
+from helpers.checkpoints import random_tokens
+from helpers.checkpoints import randomise
+from helpers.oracles import relative_error
+from helpers.jobs import run
+from helpers.checkpoints import tiny_gpt_oss
+from helpers.checkpoints import tiny_llama
+from helpers.checkpoints import variant
+from helpers.checkpoints import with_tensors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -86,7 +84,7 @@ def test_gpt_oss_agrees_with_transformers(target, pool, layers):
     engine = engine_for(
         model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, kv_pool=pool
     )
-    assert engine.runner.pool.unified == (pool == "unified")
+    assert engine.pool.unified == (pool == "unified")
     if target.dtype == "float32":
         return assert_agrees(engine, model)
     errors = (prompt_logits(engine, LONG) - (expected := transformers_logits(model, LONG))).norm(
@@ -120,7 +118,7 @@ def test_mxfp4_experts_agree_with_their_dequantised_twin(target):
     engine = engine_for(
         with_tensors(packed, tiny_gpt_oss(), quantization_config=dict(quant_method="mxfp4")), target
     )
-    assert engine.runner.model.layers[0].ffn.routed.down.format.values == "e2m1"
+    assert engine.model.layers[0].ffn.routed.down.format.values == "e2m1"
     assert_agrees(engine, with_tensors(dequantised, tiny_gpt_oss()))
 
 
@@ -188,7 +186,7 @@ def test_yarn_is_not_applied_to_window_only_layers():
         160000 ** (-pair / 32) * (1 - ((pair - 15) / 10).clamp(0, 1) * 15 / 16),
     )
     found = torch.stack(
-        [layer.attn.frequencies for layer in [*runner.model.layers, *runner.drafter.layers]]
+        [layer.attn.frequencies for layer in [*runner.model.layers, *runner.stages.drafter.layers]]
     )
     torch.testing.assert_close(
         found.double(), torch.stack([plain] * 2 + [yarn] * 38 + [plain] * 3), rtol=1e-6, atol=0

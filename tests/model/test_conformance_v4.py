@@ -5,27 +5,25 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import (
-    CPU,
-    FLOAT32_TARGETS,
-    TRITON,
-    V4,
-    B,
-    Job,
-    assert_close,
-    drafts,
-    engine_for,
-    layer_rows,
-    on,
-    prompt_logits,
-    run,
-    watch,
-    with_tensors,
-)
+from helpers.engines import CPU
+from helpers.engines import FLOAT32_TARGETS
+from helpers.engines import TRITON
+from helpers.checkpoints import V4
+from helpers.checkpoints import DRAFT_BLOCK
+from helpers.jobs import Job
+from helpers.oracles import assert_close
+from helpers.probes import drafts
+from helpers.engines import engine_for
+from helpers.probes import layer_rows
+from helpers.engines import on
+from helpers.probes import prompt_logits
+from helpers.jobs import run
+from helpers.probes import watch
+from helpers.checkpoints import with_tensors
 from safetensors.torch import load_file
 
 from minidsv4 import LLM
-from minidsv4.kernels.formats import INDEX, TAILED, Packed
+from minidsv4.kernels.ops.quantization import INDEX, TAILED, QuantizedTensor
 from minidsv4.kernels.vectors import read, write
 
 EXPECTED = load_file(V4.parent / "expected.safetensors")
@@ -75,10 +73,15 @@ def test_draft(target, p):
     engine = conformance_engine(target)
     bias = [1e4 * (torch.arange(engine.config.vocab_size, device=target.device) == IDS[p + 1])]
     force_first_token = watch(
-        engine.runner.model, "logits", lambda logits, _: logits + bias.pop() if bias else None
+        engine.model, "logits", lambda logits, _: logits + bias.pop() if bias else None
     )
     with force_first_token, drafts(engine) as seen:
-        run(engine, Job(IDS[: p + 1], 2 + B, aborts=p // engine.options.max_num_batched_tokens + 2))
+        run(
+            engine,
+            Job(
+                IDS[: p + 1], 2 + DRAFT_BLOCK, aborts=p // engine.options.max_num_batched_tokens + 2
+            ),
+        )
     tokens, logits, confidence = seen[0, p]
     assert tokens.tolist() == EXPECTED[f"draft_{p}.tokens"].tolist()
     assert_close(logits, EXPECTED[f"draft_{p}.logits"])
@@ -90,7 +93,7 @@ def test_draft(target, p):
 @pytest.mark.parametrize("name", ["window", "index"])
 def test_round_trip_through_a_cache(target, dtype, name):
     x = EXPECTED["round.input"].to(target.device, dtype)
-    cache = Packed.empty(
+    cache = QuantizedTensor.empty(
         x.shape,
         INDEX if name == "index" else replace(TAILED, tail_bytes=dtype.itemsize),
         dtype,
@@ -127,5 +130,5 @@ def test_the_preview_release_loads_without_speculation():
         json.dumps({key: x for key, x in config.items() if "dspark" not in key})
     )
     llm = LLM(preview, kv_cache_dtype="float32", device="cpu", kv_cache_tokens=512)
-    assert llm.engine.runner.drafter is None
+    assert llm.engine.runner.stages.drafter is None
     assert_close(prompt_logits(llm.engine, IDS[:20]), EXPECTED["logits"][:20])

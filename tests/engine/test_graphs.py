@@ -5,29 +5,27 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import (
-    CHECKPOINT,
-    IDS,
-    MODES,
-    NAN,
-    PADDED,
-    SMOOTH,
-    TARGETS,
-    TRITON,
-    B,
-    Job,
-    assert_plain,
-    capture,
-    eagerly,
-    engine_for,
-    engine_with,
-    fill,
-    on,
-    pool_bytes,
-    run,
-    variant,
-    watch,
-)
+from helpers.checkpoints import CHECKPOINT
+from helpers.checkpoints import IDS
+from helpers.engines import MODES
+from helpers.engines import NAN
+from helpers.engines import PADDED
+from helpers.checkpoints import SMOOTH
+from helpers.engines import TARGETS
+from helpers.engines import TRITON
+from helpers.checkpoints import DRAFT_BLOCK
+from helpers.jobs import Job
+from helpers.oracles import assert_plain
+from helpers.engines import capture
+from helpers.engines import eagerly
+from helpers.engines import engine_for
+from helpers.engines import engine_with
+from helpers.engines import fill
+from helpers.engines import on
+from helpers.engines import pool_bytes
+from helpers.jobs import run
+from helpers.checkpoints import variant
+from helpers.probes import watch
 
 from minidsv4.distributed import TensorParallelGroup
 from minidsv4.mem_cache.translator import Space
@@ -58,14 +56,14 @@ def bfloat16_engine(pool, target, **options):
 def snapshot(engine):
     return [
         (space, buffer.to("cpu", copy=True))
-        for space in engine.cache.spaces
+        for space in engine.cache.allocators
         for buffer in pool_bytes(engine, space)
     ]
 
 
 def assert_only_changed(engine, before, rows):
-    """`rows` has a (lease's pages, position) for each row that may have been written."""
-    pool, size = engine.runner.pool, engine.options.block_size
+    """`rows` has a (allocation's pages, position) for each row that may have been written."""
+    pool, size = engine.pool, engine.options.block_size
     for (space, old), (_, new) in zip(before, snapshot(engine), strict=True):
         changed = {(page, entry) for page, entry in (old != new).any(2).nonzero().tolist() if page}
         count = old.shape[
@@ -89,7 +87,7 @@ def assert_only_changed(engine, before, rows):
 def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, pool):
     def serve(junk):
         engine, before, rows, shapes = bfloat16_engine(pool, target, overlap=False), [], [], set()
-        for space in engine.cache.spaces:
+        for space in engine.cache.allocators:
             fill(engine, space, junk)
 
         def note(step):
@@ -100,7 +98,11 @@ def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, po
                     space: dict(held)
                     for space, held in engine.scheduler.running[span.request].pages.items()
                 }
-                count = max(span.most, B) if step.proposals and span in step.decodes else span.rows
+                count = (
+                    max(span.most, DRAFT_BLOCK)
+                    if step.proposals and span in step.decodes
+                    else span.rows
+                )
                 rows.extend((pages, span.request.length + k) for k in range(count))
 
         def check(step):
@@ -111,10 +113,10 @@ def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, po
                 capture(engine)
                 assert_only_changed(engine, live, [])
 
-        with watch(engine.scheduler, "plan", note):
+        with watch(engine.scheduler, "schedule", note):
             results = run(engine, *JOBS, after_step=check, junk=junk)
         # Five drafts are padded to six, and the sixth span is a prefill's. Pages of 128 give other steps.
-        assert (5, 1) in shapes or engine.runner.pool.page_size == 128
+        assert (5, 1) in shapes or engine.pool.page_size == 128
         return results
 
     assert serve(NAN) == serve(0)
@@ -150,7 +152,7 @@ def test_a_graph_equals_the_eager_step_of_the_same_padded_shape(target, mode, dt
 @on([TRITON])
 def test_graphs_read_engram_s_tables_from_host_memory(target):
     engine = engine_for(CHECKPOINT, target, proposals=3, engram_memory="host")
-    assert [engram.table.data.is_cpu for engram in engine.runner.model.engrams.values()] == [
+    assert [engram.table.data.is_cpu for engram in engine.model.engrams.values()] == [
         True,
         True,
     ]

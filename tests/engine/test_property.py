@@ -7,20 +7,18 @@ import os
 import random
 
 import pytest
-from helpers import (
-    CPU,
-    CUDA_TORCH,
-    FLASHINFER,
-    MODES,
-    PADDED,
-    TRITON,
-    B,
-    Job,
-    assert_near_plain,
-    assert_plain,
-    engine_with,
-    random_tokens,
-)
+from helpers.engines import CPU
+from helpers.engines import CUDA_TORCH
+from helpers.engines import FLASHINFER
+from helpers.engines import MODES
+from helpers.engines import PADDED
+from helpers.engines import TRITON
+from helpers.checkpoints import DRAFT_BLOCK
+from helpers.jobs import Job
+from helpers.oracles import assert_near_plain
+from helpers.oracles import assert_plain
+from helpers.engines import engine_with
+from helpers.checkpoints import random_tokens
 
 # A selection near a tie can flip with the order of a sum. These two seeds have one within 1e-5.
 SEEDS = [seed for seed in range(int(os.environ.get("MINIDSV4_SEEDS", 30))) if seed not in (5, 18)]
@@ -88,7 +86,7 @@ def random_options(rng, jobs, crowded, pool):
         max_num_batched_tokens=rng.choice([rng.randint(3, 12), rng.randint(13, 40), 64]),
         enable_prefix_caching=rng.random() < 0.75,
         overlap=rng.random() < 0.6,
-        proposals=rng.choice([0, 0, None, B, rng.randint(1, B)]),
+        proposals=rng.choice([0, 0, None, DRAFT_BLOCK, rng.randint(1, DRAFT_BLOCK)]),
     )
 
 

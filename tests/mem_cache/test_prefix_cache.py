@@ -6,32 +6,30 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import (
-    CPU,
-    EXPECTED,
-    HYBRID_POOLS,
-    IDS,
-    PADDED,
-    SMOOTH,
-    TARGETS,
-    B,
-    Job,
-    W,
-    assert_near_plain,
-    assert_partitioned,
-    assert_plain,
-    engine_for,
-    engine_with,
-    engram_rows,
-    model_of,
-    plain_engine,
-    random_tokens,
-    run,
-    variant,
-    watch,
-)
+from helpers.engines import CPU
+from helpers.checkpoints import EXPECTED
+from helpers.checkpoints import HYBRID_POOLS
+from helpers.checkpoints import IDS
+from helpers.engines import PADDED
+from helpers.checkpoints import SMOOTH
+from helpers.engines import TARGETS
+from helpers.checkpoints import DRAFT_BLOCK
+from helpers.jobs import Job
+from helpers.checkpoints import WINDOW
+from helpers.oracles import assert_near_plain
+from helpers.engines import assert_partitioned
+from helpers.oracles import assert_plain
+from helpers.engines import engine_for
+from helpers.engines import engine_with
+from helpers.probes import engram_rows
+from helpers.checkpoints import model_of
+from helpers.oracles import plain_engine
+from helpers.checkpoints import random_tokens
+from helpers.jobs import run
+from helpers.checkpoints import variant
+from helpers.probes import watch
 
-from minidsv4.mem_cache.manager import CacheManager
+from minidsv4.mem_cache.manager import KVCacheManager
 from minidsv4.mem_cache.translator import Space
 
 PAGE = 4  # of `engine_for`
@@ -75,7 +73,9 @@ def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(target, pool,
         max_num_batched_tokens=13,
         enable_prefix_caching=False,
     )
-    engine = precise_engine(target, pool, decoder_replay=mode, proposals=B, overlap=True, **tight)
+    engine = precise_engine(
+        target, pool, decoder_replay=mode, proposals=DRAFT_BLOCK, overlap=True, **tight
+    )
     serve(engine, Job(IDS[:30], 16), Job(IDS[30:41], 16), Job(IDS[50:80], 8))
 
 
@@ -104,10 +104,10 @@ def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
         ]
 
     first, other = random_tokens(140, 1), random_tokens(40, 2)
-    rerun = W if mode == "bounded" and pool.startswith("v4") else 1
+    rerun = WINDOW if mode == "bounded" and pool.startswith("v4") else 1
     assert cached(first) + cached(other) + cached(first) == [0, 0, (140 - rerun) // page * page]
     forks = [1, 2, 3, 4, 5, 15, 16, 17, 127, 128, 129]
-    assert cached(*(first[:k] + random_tokens(W, 100 + k) for k in forks)) == [
+    assert cached(*(first[:k] + random_tokens(WINDOW, 100 + k) for k in forks)) == [
         k // page * page for k in forks
     ]
 
@@ -116,7 +116,7 @@ def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
 def test_a_hit_falls_back_to_a_boundary_that_still_has_its_window(target, pool):
     engine = precise_engine(target, pool, decoder_replay="off")
     run(engine, Job(IDS[:41], 1))
-    window = engine.cache.spaces[Space.WINDOW]
+    window = engine.cache.allocators[Space.WINDOW]
     pages = [page for (space, _), page in window.page_of.items() if space == Space.WINDOW]
     window.evictable.move_to_end(pages[8], last=False)  # that of positions 32 to 35
     for page in [window.allocate() for _ in range(len(window.free) + 1)]:
@@ -141,37 +141,37 @@ def test_a_page_is_not_published_before_it_is_written(target, pool, overlap):
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate([*HYBRID_POOLS, "unified"])))
 def test_free_cached_and_held_pages_partition_each_space(seed, kind):
     """Drives the manager alone, and notes for each page the prefix that was last written into it."""
-    rng, pool = random.Random(seed), engine_with(kind, kv_cache_tokens=64).runner.pool
-    cache, live, written, hits = CacheManager(pool, 4, prefix_caching=True), {}, {}, 0
+    rng, pool = random.Random(seed), engine_with(kind, kv_cache_tokens=64).pool
+    cache, live, written, hits = KVCacheManager(pool, 4, prefix_caching=True), {}, {}, 0
     for _ in range(3000):
         if rng.random() < 0.3 or not live:
             tokens, keys = (
                 [t for _ in range(rng.randint(1, 8)) for t in [rng.random() < 0.2] * PAGE] + [0],
                 [],
             )
-            if lease := cache.admit(tokens, keys, len(tokens) - 1, spare=0, chunk=0):
-                live[lease], hits = (tokens, keys, lease.hit), hits + bool(lease.hit)
+            if allocation := cache.admit(tokens, keys, len(tokens) - 1, spare=0, chunk=0):
+                live[allocation], hits = (tokens, keys, allocation.hit), hits + bool(allocation.hit)
         else:
-            lease = rng.choice(list(live))
-            tokens, keys, length = live[lease]
+            allocation = rng.choice(list(live))
+            tokens, keys, length = live[allocation]
             tokens += [0] * max(0, (end := length + rng.randint(1, 9)) - len(tokens))
-            if rng.random() < 0.8 and cache.reserve(lease, end):
-                for space, pages in lease.pages.items():
+            if rng.random() < 0.8 and cache.reserve(allocation, end):
+                for space, pages in allocation.pages.items():
                     for index in range(length // PAGE, -(-end // PAGE)):
-                        written[cache.spaces[space], pages[index]] = (
+                        written[cache.allocators[space], pages[index]] = (
                             space,
                             tokens[: min(end, (index + 1) * PAGE)],
                         )
-                cache.confirm(lease, tokens, keys, end)
-                live[lease] = tokens, keys, end
+                cache.confirm(allocation, tokens, keys, end)
+                live[allocation] = tokens, keys, end
             else:
-                cache.release(lease)
-                del live[lease]
-        assert_partitioned(cache, live, pool.layout.pages)
-        for lease, (tokens, _, length) in live.items():
-            for space, first in [(Space.FULL, 0), (Space.WINDOW, max(0, length - W))]:
+                cache.release(allocation)
+                del live[allocation]
+        assert_partitioned(cache, live, pool.layout.num_pages)
+        for allocation, (tokens, _, length) in live.items():
+            for space, first in [(Space.FULL, 0), (Space.WINDOW, max(0, length - WINDOW))]:
                 for index in range(first // PAGE, -(-length // PAGE)):
-                    found = written[cache.spaces[space], lease.pages[space][index]]
+                    found = written[cache.allocators[space], allocation.pages[space][index]]
                     assert found == (space, tokens[: min(length, (index + 1) * PAGE)])
     assert hits > 100
 
@@ -230,7 +230,7 @@ def test_engram_history_survives_rejection_and_preemption():
 
 @everywhere(
     "pool, overlap, proposals, caching",
-    [*each_pool(True, 0, True), ("v41", True, B, False)],
+    [*each_pool(True, 0, True), ("v41", True, DRAFT_BLOCK, False)],
     cpu_only=[("v41", False, 0, False)],
 )
 def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(
@@ -267,7 +267,7 @@ def test_a_long_prefill_does_not_starve_on_its_own_window_pages(target, pool, ca
         enable_prefix_caching=caching,
     )
     engine = precise_engine(target, pool, overlap=True, **options)
-    assert engine.runner.pool.layout.pages[Space.WINDOW] * PAGE < 100
+    assert engine.pool.layout.num_pages[Space.WINDOW] * PAGE < 100
     serve(engine, Job(IDS[:5], 16), Job(random_tokens(200, 3), 2))
     assert engine.scheduler.preemptions == 0
 

@@ -9,20 +9,26 @@ import torch
 
 from minidsv4 import LLM, SamplingParams
 from minidsv4.bench.geometry import FLASH
-from minidsv4.configs.deepseek import DeepseekV41Config
+from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.kernels import cuda
 
 FEW_LAYERS = FLASH | dict(
-    num_hidden_layers=4, compress_ratios=[0, 2, 1, 1], kv_source_layer_ids=[1, 2], index_source_layer_ids=[1, 2, 3],
-    candidate_source_layer_id=2, engram_layer_ids=[1], engram_num_embeddings=[2403994], num_nextn_predict_layers=1,
+    num_hidden_layers=4,
+    compress_ratios=[0, 2, 1, 1],
+    kv_source_layer_ids=[1, 2],
+    index_source_layer_ids=[1, 2, 3],
+    candidate_source_layer_id=2,
+    engram_layer_ids=[1],
+    engram_num_embeddings=[2403994],
+    num_nextn_predict_layers=1,
     dspark_target_layer_ids=[1, 2, 3],
-)  # fmt: skip
+)
 
 
 def test_what_the_gpu_kernels_cannot_run_is_named():
-    assert DeepseekV41Config(**FLASH).gpu_obstacle((9, 0)) is None
-    assert "8.9" in DeepseekV41Config(**FLASH).gpu_obstacle((8, 0))
-    assert "hc_mult" in DeepseekV41Config(**FLASH | dict(hc_mult=3)).gpu_obstacle((9, 0))
+    assert DeepseekV41Config(**FLASH).gpu_unsupported_reason((9, 0)) is None
+    assert "8.9" in DeepseekV41Config(**FLASH).gpu_unsupported_reason((8, 0))
+    assert "hc_mult" in DeepseekV41Config(**FLASH | dict(hc_mult=3)).gpu_unsupported_reason((9, 0))
 
 
 @pytest.mark.gpu

@@ -2,24 +2,24 @@
 
 import pytest
 import torch
-from helpers import (
-    IDS,
-    QUICK,
-    Job,
-    W,
-    assert_close,
-    assert_plain,
-    assert_same,
-    engine_for,
-    layer_rows,
-    plain,
-    random_tokens,
-    run,
-    watch,
-)
+from helpers.checkpoints import IDS
+from helpers.checkpoints import QUICK
+from helpers.jobs import Job
+from helpers.checkpoints import WINDOW
+from helpers.oracles import assert_close
+from helpers.oracles import assert_plain
+from helpers.oracles import assert_same
+from helpers.engines import engine_for
+from helpers.probes import layer_rows
+from helpers.oracles import plain
+from helpers.checkpoints import random_tokens
+from helpers.jobs import run
+from helpers.probes import watch
 
 CUT, LAYERS, TAPPED = 6, 10, (7, 8, 9)
-REPLAYED = dict(bounded=W, exact=1 + (LAYERS - 1 - CUT) * (W - 1))  # rows of a long prompt
+REPLAYED = dict(
+    bounded=WINDOW, exact=1 + (LAYERS - 1 - CUT) * (WINDOW - 1)
+)  # rows of a long prompt
 
 
 @pytest.mark.parametrize("length", [1, 22, 23, 49, 101])
@@ -33,10 +33,10 @@ def test_exact_equals_off(length):
 def test_exact_equals_off_on_the_taps_and_no_later_start_does():
     def taps(mode, late=0):
         engine = engine_for(decoder_replay=mode, proposals=3)
-        delay = watch(engine.runner.model, "replay_start", lambda start, *_: start + late)
+        delay = watch(engine.model, "replay_start", lambda start, *_: start + late)
         with delay, layer_rows(engine, lambda before, *_: before.mean(1)) as seen:
             run(engine, Job(IDS[:75], 1))
-        return torch.stack([seen[0, layer, p] for layer in TAPPED for p in range(75 - W, 75)])
+        return torch.stack([seen[0, layer, p] for layer in TAPPED for p in range(75 - WINDOW, 75)])
 
     off = taps("off")
     assert_close(taps("exact"), off)
@@ -58,7 +58,7 @@ def test_later_layers_run_only_the_rows_from_the_replay_start_on(mode):
 def test_replay_does_not_start_in_a_released_page(mode):
     engine = engine_for(decoder_replay=mode, block_size=2, proposals=3)
     run(engine, Job(IDS[:60], 1))
-    for shared in range(W - 1, 2 * W + 2):
+    for shared in range(WINDOW - 1, 2 * WINDOW + 2):
         # The replay starts where the cached prefix ends, and then inside it.
         prompts = (
             IDS[:shared] + random_tokens(REPLAYED[mode], shared),
@@ -71,10 +71,10 @@ def test_replay_does_not_start_in_a_released_page(mode):
 @pytest.mark.parametrize("mode", REPLAYED)
 def test_prompt_logprobs_read_no_row_that_replay_dropped(mode):
     engine = engine_for(decoder_replay=mode, proposals=3)
-    echo, other = Job(IDS[: 3 * W], prompt_logprobs_from=1), Job(IDS[:35])
+    echo, other = Job(IDS[: 3 * WINDOW], prompt_logprobs_from=1), Job(IDS[:35])
     for _ in ("cold", "cached"):
         beside, result = run(engine, other, echo)
-        assert len(result.prompt_logprobs) == 3 * W - 1 and result.cached_tokens == 0
+        assert len(result.prompt_logprobs) == 3 * WINDOW - 1 and result.cached_tokens == 0
         assert_same(result, plain(echo, QUICK, "off"))
         assert_same(beside, plain(other, QUICK, mode))
 

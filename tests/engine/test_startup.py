@@ -5,20 +5,18 @@ import sys
 
 import pytest
 import torch
-from helpers import (
-    IDS,
-    QUICK,
-    Job,
-    assert_close,
-    assert_same,
-    drafts,
-    engine_for,
-    plain,
-    run,
-    tiny_llama,
-    variant,
-    with_tensors,
-)
+from helpers.checkpoints import IDS
+from helpers.checkpoints import QUICK
+from helpers.jobs import Job
+from helpers.oracles import assert_close
+from helpers.oracles import assert_same
+from helpers.probes import drafts
+from helpers.engines import engine_for
+from helpers.oracles import plain
+from helpers.jobs import run
+from helpers.checkpoints import tiny_llama
+from helpers.checkpoints import variant
+from helpers.checkpoints import with_tensors
 
 from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.capacity import Load, choose_room
@@ -197,7 +195,7 @@ def test_dspark_without_a_drafter_is_refused():
 
 @pytest.mark.parametrize("caching", [False, True])
 def test_the_pool_stays_within_its_memory(caching):
-    pool, load = engine_for().runner.pool, Load(requests=8, rows=64, length=4096, block=5)
+    pool, load = engine_for().pool, Load(requests=8, rows=64, length=4096, block=5)
     options = EngineOptions(model="", enable_prefix_caching=caching)
     for budget in (1 << 16, 1 << 19, 1 << 21, 1 << 24):
         pages = choose_room(options, load, pool, budget).pages

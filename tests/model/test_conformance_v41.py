@@ -2,32 +2,35 @@
 
 import pytest
 import torch
-from helpers import (
-    CHECKPOINT,
-    CPU,
-    EXPECTED,
-    FLASHINFER,
-    FLOAT32_TARGETS,
-    IDS,
-    SMOOTH,
-    TARGETS,
-    TRITON,
-    B,
-    Job,
-    W,
-    assert_close,
-    drafts,
-    engine_for,
-    engram_rows,
-    layer_rows,
-    on,
-    prompt_logits,
-    relative_error,
-    run,
-    watch,
-)
+from helpers.checkpoints import CHECKPOINT
+from helpers.engines import CPU
+from helpers.checkpoints import EXPECTED
+from helpers.engines import FLASHINFER
+from helpers.engines import FLOAT32_TARGETS
+from helpers.checkpoints import IDS
+from helpers.checkpoints import SMOOTH
+from helpers.engines import TARGETS
+from helpers.engines import TRITON
+from helpers.checkpoints import DRAFT_BLOCK
+from helpers.jobs import Job
+from helpers.checkpoints import WINDOW
+from helpers.oracles import assert_close
+from helpers.probes import drafts
+from helpers.engines import engine_for
+from helpers.probes import engram_rows
+from helpers.probes import layer_rows
+from helpers.engines import on
+from helpers.probes import prompt_logits
+from helpers.oracles import relative_error
+from helpers.jobs import run
+from helpers.probes import watch
 
-from minidsv4.kernels.formats import COMPRESSED, INDEX, WINDOW, Packed
+from minidsv4.kernels.ops.quantization import (
+    COMPRESSED_FORMAT,
+    INDEX_FORMAT,
+    WINDOW_FORMAT,
+    QuantizedTensor,
+)
 from minidsv4.kernels.vectors import read, write
 
 
@@ -70,7 +73,7 @@ def test_streams_and_engram_rows(target):
 def test_bounded_replay(target):
     engine = conformance_engine(target, "bounded")
     assert_close(prompt_logits(engine, IDS, first=75), EXPECTED["bounded_75.logits"])
-    assert engine.counters.rows_skipped_by_replay >= 75 - W
+    assert engine.counters.rows_skipped_by_replay >= 75 - WINDOW
     assert_close(
         prompt_logits(engine, IDS[:75], first=75), EXPECTED["bounded_75.logits"][:1]
     )  # now after a hit
@@ -84,11 +87,14 @@ def test_draft(target, mode, p):
     engine = conformance_engine(target, mode)
     bias = [1e4 * (torch.arange(engine.config.vocab_size, device=target.device) == IDS[p + 1])]
     force_first_token = watch(
-        engine.runner.model, "logits", lambda logits, _: logits + bias.pop() if bias else None
+        engine.model, "logits", lambda logits, _: logits + bias.pop() if bias else None
     )
     with force_first_token, drafts(engine) as seen:
         (result,) = run(
-            engine, Job(IDS[: p + 1], 2 + B, aborts=p // engine.options.max_num_batched_tokens + 2)
+            engine,
+            Job(
+                IDS[: p + 1], 2 + DRAFT_BLOCK, aborts=p // engine.options.max_num_batched_tokens + 2
+            ),
         )
     tokens, logits, confidence = seen[0, p]
     assert result.tokens[0] == IDS[p + 1]
@@ -102,8 +108,11 @@ def test_draft(target, mode, p):
 @pytest.mark.parametrize("name", ["window", "compressed", "index"])
 def test_round_trip_through_a_cache(target, dtype, name):
     x = EXPECTED["round.input"].to(target.device, dtype)
-    cache = Packed.empty(
-        x.shape, dict(window=WINDOW, compressed=COMPRESSED, index=INDEX)[name], dtype, x.device
+    cache = QuantizedTensor.empty(
+        x.shape,
+        dict(window=WINDOW_FORMAT, compressed=COMPRESSED_FORMAT, index=INDEX_FORMAT)[name],
+        dtype,
+        x.device,
     )
     slots = torch.arange(len(x), dtype=torch.int32, device=x.device).flip(0)
     unrotated = torch.zeros_like(slots, dtype=torch.long), torch.ones(8, device=x.device)
