@@ -18,22 +18,21 @@ from tokenizers import Tokenizer
 ROOT = Path(__file__).parents[1]
 # Two layers and a drafter with random weights: these tests are about everything around the model.
 SMALL = variant(
-    **dict(
-        num_hidden_layers=2,
-        compress_ratios=[2, 2],
-        kv_source_layer_ids=[0],
-        index_source_layer_ids=[0],
-    ),
-    **dict(
-        candidate_source_layer_id=-1, index_topk=256, engram_layer_ids=[], engram_num_embeddings=[]
-    ),
-    **dict(
-        num_nextn_predict_layers=1,
-        dspark_target_layer_ids=[1],
-        dspark_block_size=3,
-        hc_sinkhorn_iters=1,
-    ),
-    **dict(n_routed_experts=2, num_experts_per_tok=2, dspark_n_routed_experts=2),
+    num_hidden_layers=2,
+    compress_ratios=[2, 2],
+    kv_source_layer_ids=[0],
+    index_source_layer_ids=[0],
+    candidate_source_layer_id=-1,
+    index_topk=256,
+    engram_layer_ids=[],
+    engram_num_embeddings=[],
+    num_nextn_predict_layers=1,
+    dspark_target_layer_ids=[1],
+    dspark_block_size=3,
+    hc_sinkhorn_iters=1,
+    n_routed_experts=2,
+    num_experts_per_tok=2,
+    dspark_n_routed_experts=2,
 )
 SMALL_OPTIONS = {"load_format": "dummy", "kv_cache_dtype": "float32", "device": "cpu"}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -78,7 +77,8 @@ def events(response):
 
 class Server:
     def __init__(self, process, log):
-        self.process, self.log = process, log
+        self.process = process
+        self.log = log
         until(lambda: "Serving" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         self.url, self.port = re.search(r"at (http://\S+:(\d+))", log.read_text()).groups()

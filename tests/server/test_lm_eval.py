@@ -1,4 +1,7 @@
-"""The real lm_eval against a real server, compared with its own `hf` backend. The tasks are model-generated."""
+"""The real lm_eval against a real server, compared with its own `hf` backend.
+
+The tasks are model-generated.
+"""
 
 import datasets
 import lm_eval

@@ -38,9 +38,8 @@ def written(content, calls, chat_format):
     tokens = chat_format.encoding.encode(
         recipe.Conversation(messages, tools=[recipe.ToolDefinition("edit")])
     )
-    start = (
-        tokens.index(DEEPSEEK.tokenizer.backend.token_to_id("<｜Assistant｜>")) + 2
-    )  # after <think>
+    assistant = DEEPSEEK.tokenizer.backend.token_to_id("<｜Assistant｜>")
+    start = tokens.index(assistant) + 2  # after <think>
     return tokens[start : tokens.index(EOS)]
 
 
@@ -55,9 +54,9 @@ def parse(pieces, stream, reason):
         for index, call in enumerate(part.get("tool_calls") or []):
             index = call.get("index", index)
             calls[index] = calls.get(index, "") + call["function"]["arguments"]
-    return *(
-        "".join(p.get(name) or "" for p in parts) for name in ("reasoning_content", "content")
-    ), [*calls.values()]
+    reasoning = "".join(part.get("reasoning_content") or "" for part in parts)
+    content = "".join(part.get("content") or "" for part in parts)
+    return reasoning, content, list(calls.values())
 
 
 def characters(tokens):

@@ -85,11 +85,9 @@ def parse(chat_format, answer, reason="stop", **body):
         parser,
         chat_format.markup_spellings,
     )
-    processor.process(
-        Output(
-            0, cached_tokens=0, tokens=tokens + [RETURN] * (reason == "stop"), finish_reason=reason
-        )
-    )
+    if reason == "stop":
+        tokens = [*tokens, RETURN]
+    processor.process(Output(0, cached_tokens=0, tokens=tokens, finish_reason=reason))
     parser.finish(reason)
     (choice,) = parser.take_events()[0]["choices"]
     texts = [choice["message"].get(name) or "" for name in ("reasoning_content", "content")]

@@ -48,9 +48,8 @@ def test_streamed_text_is_the_librarys_decoding(model):
     tokenizer, rng = load(model), random.Random(0)
     assert read(tokenizer, tokenizer.encode(TEXT), 1)[0] == TEXT
     for _ in range(300):
-        tokens = rng.choices(
-            range(rng.choice([300, 60_000])), k=12
-        )  # many partial characters, or unknown ids
+        # The low ids hold many parts of characters, and most high ones are unknown.
+        tokens = rng.choices(range(rng.choice([300, 60_000])), k=12)
         assert read(tokenizer, tokens, 1)[0] == tokenizer.backend.decode(tokens)
 
 
