@@ -1,4 +1,4 @@
-"""Times anything that continues prompts of token ids: greedy, to a fixed length, after a warm-up."""
+"""Times whatever continues prompts of token ids: greedy, to a fixed length, after a warm-up."""
 
 import json
 import os

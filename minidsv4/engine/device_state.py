@@ -32,7 +32,7 @@ class DeviceState:
         self.seq_lens = torch.zeros(num_indices, dtype=torch.int64, device=self.device)
         self.replay_starts = torch.zeros_like(self.seq_lens)
 
-        # The current step, in one buffer that stays in place: one copy loads it, and graphs read it.
+        # The current step, in a buffer that stays in place: one copy loads it, and graphs read it.
         # The sink's index is no request's, so there is always a span more than a step can fill.
         self._step_buffer = torch.zeros(5, num_indices, dtype=torch.int64, device=self.device)
         *span_columns, totals = self._step_buffer
@@ -141,7 +141,7 @@ class DeviceState:
         )
 
     def add_proposals(self, request_indices: Tensor, proposals: Tensor, counts: Tensor) -> None:
-        """Put proposals [decodes, block] behind each last token, and `counts` of them in its span."""
+        """Put proposals [decodes, block] after each last token, and `counts` of them in a span."""
         num_decodes, block_size = proposals.shape
         offsets = torch.arange(1, block_size + 1, device=self.device)
         positions = self.seq_lens[request_indices, None] + offsets

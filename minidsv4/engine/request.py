@@ -20,7 +20,7 @@ class Request:
     stop_token_ids: frozenset[int]
     noise_seed: int
     replay_start: int  # fixed at admission, whatever the chunks and preemptions
-    # The first prompt token whose logprob is wanted and not yet scheduled; else the prompt's length.
+    # The first prompt token whose logprob is wanted and not yet scheduled, or the prompt's length.
     next_scored_token: int
     page_hashes: list[bytes] = field(default_factory=list)
     num_cached_tokens: int | None = None  # the prefix hit of its first admission

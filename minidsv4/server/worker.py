@@ -57,8 +57,8 @@ class Worker:
         """On rank 0, `requeue` puts a command back into the queue once its grammar is compiled."""
         _leave_shutdown_to_parent()
         # Importing torch takes seconds, so it comes after the signals are set.
-        from minidsv4.engine.startup.cluster import watch_ranks
         from minidsv4.engine.engine import Engine
+        from minidsv4.engine.startup.cluster import watch_ranks
 
         self._requeue = requeue
         self._shutting_down = False

@@ -5,26 +5,25 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers.checkpoints import CHECKPOINT
-from helpers.checkpoints import IDS
-from helpers.engines import MODES
-from helpers.engines import NAN
-from helpers.engines import PADDED
-from helpers.checkpoints import SMOOTH
-from helpers.engines import TARGETS
-from helpers.engines import TRITON
-from helpers.checkpoints import DRAFT_BLOCK
-from helpers.jobs import Job
+from helpers.checkpoints import CHECKPOINT, DRAFT_BLOCK, IDS, SMOOTH, variant
+from helpers.engines import (
+    CPU,
+    FLASHINFER,
+    MODES,
+    NAN,
+    PADDED,
+    TARGETS,
+    TRITON,
+    capture,
+    eagerly,
+    engine_for,
+    engine_with,
+    fill,
+    on,
+    pool_bytes,
+)
+from helpers.jobs import Job, run
 from helpers.oracles import assert_plain
-from helpers.engines import capture
-from helpers.engines import eagerly
-from helpers.engines import engine_for
-from helpers.engines import engine_with
-from helpers.engines import fill
-from helpers.engines import on
-from helpers.engines import pool_bytes
-from helpers.jobs import run
-from helpers.checkpoints import variant
 from helpers.probes import watch
 
 from minidsv4.distributed import TensorParallelGroup
@@ -62,21 +61,20 @@ def snapshot(engine):
 
 
 def assert_only_changed(engine, before, rows):
-    """`rows` has a (allocation's pages, position) for each row that may have been written."""
-    pool, size = engine.pool, engine.options.block_size
+    """`rows` has an (allocation's pages, position) for each row that may have been written."""
+    page_size = engine.options.block_size
     for (space, old), (_, new) in zip(before, snapshot(engine), strict=True):
-        changed = {(page, entry) for page, entry in (old != new).any(2).nonzero().tolist() if page}
-        count = old.shape[
-            1
-        ]  # of a page's entries: a ring of states, or one for every few positions
-        allowed = {
-            (
-                pages[own].get(p // size),
-                p % size % count if space == Space.WINDOW else p % size * count // size,
-            )
-            for pages, p in rows
-            for own in (Space if pool.unified else [space])
-        }
+        changed = {(page, slot) for page, slot in (old != new).any(2).nonzero().tolist() if page}
+        slots_per_page = old.shape[1]  # a ring of states, or an entry for every few positions
+        allowed = set()
+        for pages, position in rows:
+            index, offset = divmod(position, page_size)
+            if space == Space.WINDOW:
+                slot = offset % slots_per_page
+            else:
+                slot = offset * slots_per_page // page_size
+            spaces = Space if engine.pool.unified else [space]
+            allowed |= {(pages[sharing].get(index), slot) for sharing in spaces}
         assert changed <= allowed
 
 
@@ -99,11 +97,11 @@ def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, po
                     for space, held in engine.scheduler.running[span.request].pages.items()
                 }
                 count = (
-                    max(span.most, DRAFT_BLOCK)
-                    if step.proposals and span in step.decodes
-                    else span.rows
+                    max(span.max_advance, DRAFT_BLOCK)
+                    if step.num_proposals and span in step.decodes
+                    else span.num_rows
                 )
-                rows.extend((pages, span.request.length + k) for k in range(count))
+                rows.extend((pages, span.request.num_computed_tokens + k) for k in range(count))
 
         def check(step):
             assert_only_changed(engine, before, rows)
@@ -115,7 +113,8 @@ def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, po
 
         with watch(engine.scheduler, "schedule", note):
             results = run(engine, *JOBS, after_step=check, junk=junk)
-        # Five drafts are padded to six, and the sixth span is a prefill's. Pages of 128 give other steps.
+        # Five drafts are padded to six, and the sixth span is a prefill's.
+        # Pages of 128 give other steps.
         assert (5, 1) in shapes or engine.pool.page_size == 128
         return results
 
@@ -161,10 +160,10 @@ def test_graphs_read_engram_s_tables_from_host_memory(target):
 
 @on([TRITON])
 def test_graphs_replay_nccl_s_collectives(target):
-    """The drafter's logits are gathered inside its graph, so without that no proposal would be accepted."""
+    """The drafter gathers its logits inside its graph: without that, nothing would be accepted."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with mock.patch(
-        "minidsv4.engine.engine.join",
+        "minidsv4.engine.engine.join_ranks",
         return_value=TensorParallelGroup(0, 1, dist.new_group(backend="nccl")),
     ):
         engine = engine_for(variant(), target, proposals=3)
@@ -175,3 +174,59 @@ def test_graphs_replay_nccl_s_collectives(target):
         x.runs for x in run(engine_for(CHECKPOINT, target, proposals=3), *JOBS)
     ]
     assert engine.counters.accepted_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("target", "pool", "graphs"),
+    [
+        target.param(pool, graphs)
+        for target in (TRITON, FLASHINFER)
+        for pool in ("v41", "v4", "unified")
+        for graphs in (True, False)
+    ],
+)
+def test_a_decode_step_never_synchronises(target, pool, graphs):
+    """The host waits only on the event of the step before, which this mode does not count."""
+    engine = bfloat16_engine(pool, target)
+    jobs = [
+        Job(IDS[:30], 80),
+        Job(IDS[30:35], 80, temperature=0.8, top_p=0.9, top_k=40),
+        Job(IDS[40:50], 80, frequency_penalty=0.5, logit_bias={7: 2}),
+    ]
+    with mock.patch.object(engine.runner, "use_graphs", graphs):
+        run(engine, *jobs)  # FlashInfer plans each new size on the host, once
+        for request_id, job in enumerate(jobs):
+            engine.add(request_id, job.prompt, job.params)
+        for _ in range(4):
+            engine.step()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            num_tokens = sum(len(output.tokens) for _ in range(10) for output in engine.step())
+            with pytest.raises(RuntimeError, match="synchroniz"):  # the mode does notice one
+                torch.ones(1, device="cuda").item()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert num_tokens >= 10 * len(jobs)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_the_model_and_the_drafter_get_the_steps_own_decision(graphs):
+    engine = engine_for(CHECKPOINT, PADDED if graphs else CPU, proposals=3)
+    decisions = []
+    seen = []
+
+    def note_step(step):
+        decisions.append(step.uses_replay_batch)
+
+    def note_call(name):
+        return lambda result, *args: seen.append((name, args[-1], decisions[-1]))
+
+    with (
+        watch(engine.scheduler, "schedule", note_step),
+        watch(engine.model, "front", note_call("front")),
+        watch(engine.model, "back", note_call("back")),
+        watch(engine.runner.stages.drafter, "write_context", note_call("context")),
+    ):
+        run(engine, *JOBS)
+    names = ["front", "back", "context"]
+    assert set(seen) == {(name, uses, uses) for name in names for uses in (False, True)}

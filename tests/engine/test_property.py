@@ -1,5 +1,7 @@
 """What a request gets depends on nothing but itself and the replay mode.
 
+Lengths, chunks, page sizes, prefix hits, preemptions, aborts and speculation are random. V4.1 is
+checked against the reference model, and the other models against their own plain run.
 Set MINIDSV4_SEEDS to a count to try more seeds than CI does.
 """
 
@@ -7,18 +9,10 @@ import os
 import random
 
 import pytest
-from helpers.engines import CPU
-from helpers.engines import CUDA_TORCH
-from helpers.engines import FLASHINFER
-from helpers.engines import MODES
-from helpers.engines import PADDED
-from helpers.engines import TRITON
-from helpers.checkpoints import DRAFT_BLOCK
+from helpers.checkpoints import DRAFT_BLOCK, random_tokens
+from helpers.engines import CPU, CUDA_TORCH, FLASHINFER, MODES, PADDED, TRITON, engine_with
 from helpers.jobs import Job
-from helpers.oracles import assert_near_plain
-from helpers.oracles import assert_plain
-from helpers.engines import engine_with
-from helpers.checkpoints import random_tokens
+from helpers.oracles import assert_near_plain, assert_plain, assert_reference
 
 # A selection near a tie can flip with the order of a sum. These two seeds have one within 1e-5.
 SEEDS = [seed for seed in range(int(os.environ.get("MINIDSV4_SEEDS", 30))) if seed not in (5, 18)]
@@ -48,7 +42,7 @@ CASES += [
 
 
 def random_jobs(rng, crowded, start):
-    """`crowded` jobs are short and grow side by side, so that they preempt each other. All have the same `start`."""
+    """`crowded` jobs are short and grow side by side, so that they preempt each other."""
 
     def tokens(most):
         return rng.choices(range(512), k=rng.randint(1, most))
@@ -97,9 +91,10 @@ def case(pool, seed):
 
 
 @pytest.mark.parametrize(("target", "pool", "mode", "seed"), CASES)
-def test_any_schedule_gives_the_plain_run(target, pool, mode, seed):
+def test_any_schedule_gives_the_same_answers(target, pool, mode, seed):
     jobs, options = case(pool, seed)
-    assert_plain(engine_with(pool, target, decoder_replay=mode, **options), *jobs)
+    check = assert_reference if pool == "v41" else assert_plain
+    check(engine_with(pool, target, decoder_replay=mode, **options), *jobs)
 
 
 @pytest.mark.parametrize(

@@ -76,10 +76,11 @@ def test_nothing_compiles_after_start_up_and_graphs_equal_eager_steps(tmp_path):
             )
     assert compiled == [] and cuda.kernel.cache_info().misses == built
 
-    # Kernels start early, so a missing wait would show here. These steps need no padding: 6, 24 and 96 rows.
+    # Under PDL kernels start early, so a missing wait would show here.
+    # These steps need no padding: 6, 24 and 96 rows.
     for batch in (1, 4, 16):
         rng.seed(batch)
         graphed = generate(*[32] * batch)
         rng.seed(batch)
-        with llm.engine.runner.without_graphs():
+        with mock.patch.object(llm.engine.runner, "use_graphs", False):
             assert generate(*[32] * batch) == graphed

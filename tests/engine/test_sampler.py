@@ -5,13 +5,10 @@ import math
 
 import pytest
 import torch
-from helpers.checkpoints import IDS
-from helpers.checkpoints import VOCABULARY
-from helpers.jobs import Job
-from helpers.oracles import assert_close
+from helpers.checkpoints import IDS, VOCABULARY
 from helpers.engines import engine_for
-from helpers.oracles import plain
-from helpers.jobs import run
+from helpers.jobs import Job, run
+from helpers.oracles import assert_close, plain
 from transformers import (
     MinPLogitsWarper,
     TemperatureLogitsWarper,
@@ -58,7 +55,7 @@ def test_draws_follow_the_softmax_independently(temperature, key, position):
 
 
 def test_temperature_zero_is_greedy_beside_rows_that_sample():
-    tokens = choose(
+    tokens = gumbel_sample(
         LOGITS.expand(200, -1), torch.tensor([0.0, 5.0]).repeat(100), COUNTING[:200], CONSTANT[:200]
     )
     assert set(tokens[0::2].tolist()) == {0} and set(tokens[1::2].tolist()) == set(range(6))

@@ -5,22 +5,15 @@ import sys
 
 import pytest
 import torch
-from helpers.checkpoints import IDS
-from helpers.checkpoints import QUICK
-from helpers.jobs import Job
-from helpers.oracles import assert_close
-from helpers.oracles import assert_same
-from helpers.probes import drafts
+from helpers.checkpoints import IDS, QUICK, tiny_llama, variant, with_tensors
 from helpers.engines import engine_for
-from helpers.oracles import plain
-from helpers.jobs import run
-from helpers.checkpoints import tiny_llama
-from helpers.checkpoints import variant
-from helpers.checkpoints import with_tensors
+from helpers.jobs import Job, run
+from helpers.oracles import assert_close, assert_same, plain
+from helpers.probes import drafts
 
 from minidsv4.configs.options import EngineOptions
-from minidsv4.engine.capacity import Load, choose_room
 from minidsv4.engine.engine import Engine
+from minidsv4.engine.startup.capacity import Capacity, choose_pool_size
 from minidsv4.errors import StartupError
 from minidsv4.mem_cache.translator import Space
 
@@ -195,19 +188,20 @@ def test_dspark_without_a_drafter_is_refused():
 
 @pytest.mark.parametrize("caching", [False, True])
 def test_the_pool_stays_within_its_memory(caching):
-    pool, load = engine_for().pool, Load(requests=8, rows=64, length=4096, block=5)
+    pool = engine_for().pool
+    capacity = Capacity(max_requests=8, max_rows=64, max_model_len=4096, draft_block_size=5)
     options = EngineOptions(model="", enable_prefix_caching=caching)
     for budget in (1 << 16, 1 << 19, 1 << 21, 1 << 24):
-        pages = choose_room(options, load, pool, budget).pages
+        pages = choose_pool_size(options, capacity, pool, budget).num_pages
         assert (
             budget / 2
             < sum(count * pool.page_bytes(space) for space, count in pages.items())
             <= budget
         )
-        assert pages[Space.WINDOW] >= min(pages[Space.FULL], load.rows // pool.page_size)
+        assert pages[Space.WINDOW] >= min(pages[Space.FULL], capacity.max_rows // pool.page_size)
     for budget in (100, -1 << 30):
         with pytest.raises(StartupError, match=r"holds 0 tokens.*raise --gpu-memory-utilization"):
-            choose_room(options, load, pool, budget)
+            choose_pool_size(options, capacity, pool, budget)
 
 
 @pytest.mark.parametrize("architecture", ["deepseek", "llama"])

@@ -137,7 +137,7 @@ def errors_against_plain(engine, jobs, results):
 
 
 def assert_near_plain(engine, *jobs):
-    """For bfloat16. It flips some choices of experts and entries, so the typical token is judged."""
+    """For bfloat16. It flips some experts and entries, so the typical token is judged."""
     results = run(engine, *jobs)
     for job, result in zip(jobs, results, strict=True):
         _assert_stops_rightly(job, result)

@@ -13,7 +13,7 @@ from minidsv4.speculative.dspark import DSpark
 
 
 def watch(owner, name, callback):
-    """Within the context, `callback(result, *args)` follows each call, and may replace its result."""
+    """Meanwhile, `callback(result, *args)` follows each call, and may replace its result."""
     original = getattr(owner, name)
 
     def watched(*args, **kwargs):

@@ -1,33 +1,24 @@
-"""Pages, the prefix cache and preemption: on a CPU, and on a GPU with each backend and with graphs."""
+"""Pages, the prefix cache and preemption: on a CPU, and on a GPU with each backend's graphs."""
 
-import functools
 import random
 from unittest import mock
 
 import pytest
 import torch
-from helpers.engines import CPU
-from helpers.checkpoints import EXPECTED
-from helpers.checkpoints import HYBRID_POOLS
-from helpers.checkpoints import IDS
-from helpers.engines import PADDED
-from helpers.checkpoints import SMOOTH
-from helpers.engines import TARGETS
-from helpers.checkpoints import DRAFT_BLOCK
-from helpers.jobs import Job
-from helpers.checkpoints import WINDOW
-from helpers.oracles import assert_near_plain
-from helpers.engines import assert_partitioned
-from helpers.oracles import assert_plain
-from helpers.engines import engine_for
-from helpers.engines import engine_with
-from helpers.probes import engram_rows
-from helpers.checkpoints import model_of
-from helpers.oracles import plain_engine
-from helpers.checkpoints import random_tokens
-from helpers.jobs import run
-from helpers.checkpoints import variant
-from helpers.probes import watch
+from helpers.checkpoints import (
+    DRAFT_BLOCK,
+    EXPECTED,
+    HYBRID_POOLS,
+    IDS,
+    WINDOW,
+    model_of,
+    random_tokens,
+    selecting_nothing,
+)
+from helpers.engines import CPU, PADDED, TARGETS, assert_partitioned, engine_for, engine_with
+from helpers.jobs import Job, run
+from helpers.oracles import assert_near_plain, assert_plain, plain_engine
+from helpers.probes import engram_rows, watch
 
 from minidsv4.mem_cache.manager import KVCacheManager
 from minidsv4.mem_cache.translator import Space
@@ -46,15 +37,10 @@ def each_pool(*more):
     return [(pool, *more) for pool in HYBRID_POOLS]
 
 
-@functools.cache
-def smooth(pool):
-    return SMOOTH if pool == "v41" else variant(model_of(pool)[0], index_topk=128)
-
-
 def precise_engine(target, pool, **options):
-    """In bfloat16, a flipped selection would be much of a short answer's samples, so those models keep 128 keys."""
+    """In bfloat16, a flipped selection would spoil much of a short answer, so none is made."""
     model, needed = model_of(pool)
-    model = model if target.dtype == "float32" else smooth(pool)
+    model = model if target.dtype == "float32" else selecting_nothing(pool)
     return engine_for(
         model, target, dtype=target.dtype, kv_cache_dtype=target.dtype, **options | needed
     )
@@ -140,40 +126,49 @@ def test_a_page_is_not_published_before_it_is_written(target, pool, overlap):
 
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate([*HYBRID_POOLS, "unified"])))
 def test_free_cached_and_held_pages_partition_each_space(seed, kind):
-    """Drives the manager alone, and notes for each page the prefix that was last written into it."""
-    rng, pool = random.Random(seed), engine_with(kind, kv_cache_tokens=64).pool
-    cache, live, written, hits = KVCacheManager(pool, 4, prefix_caching=True), {}, {}, 0
+    """Drives the manager alone, and notes for each page the prefix that was last written to it."""
+    rng = random.Random(seed)
+    pool = engine_with(kind, kv_cache_tokens=64).pool
+    cache = KVCacheManager(pool, 4, prefix_caching=True)
+    live = {}  # allocation -> (tokens, page hashes, length)
+    written = {}  # (allocator, page) -> (space, prefix)
+    num_hits = 0
+
+    def admit():
+        tokens = [t for _ in range(rng.randint(1, 8)) for t in [rng.random() < 0.2] * PAGE] + [0]
+        hashes = []
+        allocation = cache.admit(tokens, hashes, len(tokens) - 1, spare_pages=0, first_chunk=0)
+        if allocation:
+            live[allocation] = tokens, hashes, allocation.num_cached_tokens
+        return bool(allocation and allocation.num_cached_tokens)
+
+    def grow_or_release(allocation):
+        tokens, hashes, length = live[allocation]
+        end = length + rng.randint(1, 9)
+        tokens += [0] * max(0, end - len(tokens))
+        if rng.random() >= 0.8 or not cache.reserve(allocation, end):
+            cache.release(allocation)
+            del live[allocation]
+            return
+        for space, pages in allocation.pages.items():
+            for index in range(length // PAGE, -(-end // PAGE)):
+                prefix = tokens[: min(end, (index + 1) * PAGE)]
+                written[cache.allocators[space], pages[index]] = space, prefix
+        cache.confirm(allocation, tokens, hashes, end)
+        live[allocation] = tokens, hashes, end
+
     for _ in range(3000):
         if rng.random() < 0.3 or not live:
-            tokens, keys = (
-                [t for _ in range(rng.randint(1, 8)) for t in [rng.random() < 0.2] * PAGE] + [0],
-                [],
-            )
-            if allocation := cache.admit(tokens, keys, len(tokens) - 1, spare=0, chunk=0):
-                live[allocation], hits = (tokens, keys, allocation.hit), hits + bool(allocation.hit)
+            num_hits += admit()
         else:
-            allocation = rng.choice(list(live))
-            tokens, keys, length = live[allocation]
-            tokens += [0] * max(0, (end := length + rng.randint(1, 9)) - len(tokens))
-            if rng.random() < 0.8 and cache.reserve(allocation, end):
-                for space, pages in allocation.pages.items():
-                    for index in range(length // PAGE, -(-end // PAGE)):
-                        written[cache.allocators[space], pages[index]] = (
-                            space,
-                            tokens[: min(end, (index + 1) * PAGE)],
-                        )
-                cache.confirm(allocation, tokens, keys, end)
-                live[allocation] = tokens, keys, end
-            else:
-                cache.release(allocation)
-                del live[allocation]
+            grow_or_release(rng.choice(list(live)))
         assert_partitioned(cache, live, pool.layout.num_pages)
         for allocation, (tokens, _, length) in live.items():
             for space, first in [(Space.FULL, 0), (Space.WINDOW, max(0, length - WINDOW))]:
                 for index in range(first // PAGE, -(-length // PAGE)):
                     found = written[cache.allocators[space], allocation.pages[space][index]]
                     assert found == (space, tokens[: min(length, (index + 1) * PAGE)])
-    assert hits > 100
+    assert num_hits > 100
 
 
 HIT_RATES = [
@@ -249,7 +244,7 @@ def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(
     with watch(
         engine.scheduler,
         "plan",
-        lambda step: prefilled.extend(s.rows for s in step.prefills) if step else None,
+        lambda step: prefilled.extend(s.num_rows for s in step.prefills) if step else None,
     ):
         serve(engine, *jobs)
     assert 0 < engine.scheduler.preemptions <= len(jobs)
@@ -275,7 +270,7 @@ def test_a_long_prefill_does_not_starve_on_its_own_window_pages(target, pool, ca
 @everywhere("caching", [(True,)], cpu_only=[(False,)])
 def test_a_unified_pool_serves_the_longest_request_that_it_promises(target, caching):
     budget = 1 << (20 if target.dtype == "float32" else 19)
-    with mock.patch("minidsv4.engine.setup.spare_bytes", return_value=budget):
+    with mock.patch("minidsv4.engine.startup.build.spare_bytes", return_value=budget):
         options = dict(
             kv_cache_tokens=None, max_num_seqs=8, overlap=True, enable_prefix_caching=caching
         )

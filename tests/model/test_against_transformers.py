@@ -5,26 +5,22 @@ import math
 
 import pytest
 import torch
-from helpers.checkpoints import CHECKPOINT
-from helpers.engines import CPU
-from helpers.checkpoints import EXPECTED
-from helpers.checkpoints import IDS
-from helpers.engines import TARGETS
-from helpers.engines import TRITON
-from helpers.checkpoints import V4
-from helpers.jobs import Job
-from helpers.oracles import assert_close
-from helpers.engines import engine_for
-from helpers.engines import on
+from helpers.checkpoints import (
+    CHECKPOINT,
+    EXPECTED,
+    IDS,
+    V4,
+    random_tokens,
+    randomise,
+    tiny_gpt_oss,
+    tiny_llama,
+    variant,
+    with_tensors,
+)
+from helpers.engines import CPU, TARGETS, TRITON, engine_for, on
+from helpers.jobs import Job, run
+from helpers.oracles import assert_close, relative_error
 from helpers.probes import prompt_logits
-from helpers.checkpoints import random_tokens
-from helpers.checkpoints import randomise
-from helpers.oracles import relative_error
-from helpers.jobs import run
-from helpers.checkpoints import tiny_gpt_oss
-from helpers.checkpoints import tiny_llama
-from helpers.checkpoints import variant
-from helpers.checkpoints import with_tensors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -140,7 +136,8 @@ def test_v4_as_transformers_saves_it_agrees_with_transformers(target, tmp_path):
 
 
 def test_smollm2_agrees_with_transformers():
-    text = "The Rhine rises in the Swiss Alps, forms part of the border between France and Germany, and after some "
+    text = "The Rhine rises in the Swiss Alps, forms part of the border between France and "
+    text += "Germany, and after some "
     prompt = AutoTokenizer.from_pretrained(SMOLLM2).encode(
         text + "1,230 kilometres it flows into the"
     )
@@ -177,7 +174,7 @@ def test_yarn_is_not_applied_to_window_only_layers():
             factor=16, beta_fast=32, beta_slow=1, original_max_position_embeddings=65536
         ),
     )  # V4.1-Flash's layers and rotation, in a narrow model
-    runner = engine_for(flash, proposals=1, load_format="dummy").runner
+    stages = engine_for(flash, proposals=1, load_format="dummy").runner.stages
     low, high = (32 * math.log(65536 / (2 * math.pi * turns), 160000) for turns in (32, 1))
     assert (math.floor(low), math.ceil(high)) == (15, 25)
     pair = torch.arange(32, dtype=torch.float64)
@@ -186,7 +183,7 @@ def test_yarn_is_not_applied_to_window_only_layers():
         160000 ** (-pair / 32) * (1 - ((pair - 15) / 10).clamp(0, 1) * 15 / 16),
     )
     found = torch.stack(
-        [layer.attn.frequencies for layer in [*runner.model.layers, *runner.stages.drafter.layers]]
+        [layer.attn.inv_freq for layer in [*stages.model.layers, *stages.drafter.layers]]
     )
     torch.testing.assert_close(
         found.double(), torch.stack([plain] * 2 + [yarn] * 38 + [plain] * 3), rtol=1e-6, atol=0

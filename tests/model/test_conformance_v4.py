@@ -5,26 +5,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers.engines import CPU
-from helpers.engines import FLOAT32_TARGETS
-from helpers.engines import TRITON
-from helpers.checkpoints import V4
-from helpers.checkpoints import DRAFT_BLOCK
-from helpers.jobs import Job
+from helpers.checkpoints import DRAFT_BLOCK, V4, with_tensors
+from helpers.engines import CPU, FLOAT32_TARGETS, TRITON, engine_for, on
+from helpers.jobs import Job, run
 from helpers.oracles import assert_close
-from helpers.probes import drafts
-from helpers.engines import engine_for
-from helpers.probes import layer_rows
-from helpers.engines import on
-from helpers.probes import prompt_logits
-from helpers.jobs import run
-from helpers.probes import watch
-from helpers.checkpoints import with_tensors
+from helpers.probes import drafts, forced_first_token, layer_rows, prompt_logits
 from safetensors.torch import load_file
 
 from minidsv4 import LLM
-from minidsv4.kernels.ops.quantization import INDEX, TAILED, QuantizedTensor
-from minidsv4.kernels.vectors import read, write
+from minidsv4.kernels.ops.kv_cache import gather_entries, write_entries
+from minidsv4.kernels.ops.quantization import INDEX_FORMAT, V4_KV_FORMAT, QuantizedTensor
 
 EXPECTED = load_file(V4.parent / "expected.safetensors")
 IDS = EXPECTED["ids"].tolist()
@@ -71,11 +61,7 @@ def test_replay_is_exact_also_after_a_hit(target):
 @pytest.mark.parametrize("p", [4, 127, 261])
 def test_draft(target, p):
     engine = conformance_engine(target)
-    bias = [1e4 * (torch.arange(engine.config.vocab_size, device=target.device) == IDS[p + 1])]
-    force_first_token = watch(
-        engine.model, "logits", lambda logits, _: logits + bias.pop() if bias else None
-    )
-    with force_first_token, drafts(engine) as seen:
+    with forced_first_token(engine, IDS[p + 1]), drafts(engine) as seen:
         run(
             engine,
             Job(
@@ -95,13 +81,13 @@ def test_round_trip_through_a_cache(target, dtype, name):
     x = EXPECTED["round.input"].to(target.device, dtype)
     cache = QuantizedTensor.empty(
         x.shape,
-        INDEX if name == "index" else replace(TAILED, tail_bytes=dtype.itemsize),
+        INDEX_FORMAT if name == "index" else replace(V4_KV_FORMAT, tail_bytes=dtype.itemsize),
         dtype,
         x.device,
     )
     slots = torch.arange(len(x), dtype=torch.int32, device=x.device).flip(0)
-    write(
-        x[:, None],
+    write_entries(
+        x,
         None,
         torch.zeros_like(slots, dtype=torch.long),
         torch.ones(32, device=x.device),
@@ -109,7 +95,7 @@ def test_round_trip_through_a_cache(target, dtype, name):
         slots,
     )
     assert torch.equal(
-        read(slots[:, None], cache, torch.float32)[:, 0].cpu(), EXPECTED[f"round.{name}"]
+        gather_entries(slots[:, None], cache, torch.float32)[:, 0].cpu(), EXPECTED[f"round.{name}"]
     )
 
 

@@ -2,36 +2,19 @@
 
 import pytest
 import torch
-from helpers.checkpoints import CHECKPOINT
-from helpers.engines import CPU
-from helpers.checkpoints import EXPECTED
-from helpers.engines import FLASHINFER
-from helpers.engines import FLOAT32_TARGETS
-from helpers.checkpoints import IDS
-from helpers.checkpoints import SMOOTH
-from helpers.engines import TARGETS
-from helpers.engines import TRITON
-from helpers.checkpoints import DRAFT_BLOCK
-from helpers.jobs import Job
-from helpers.checkpoints import WINDOW
-from helpers.oracles import assert_close
-from helpers.probes import drafts
-from helpers.engines import engine_for
-from helpers.probes import engram_rows
-from helpers.probes import layer_rows
-from helpers.engines import on
-from helpers.probes import prompt_logits
-from helpers.oracles import relative_error
-from helpers.jobs import run
-from helpers.probes import watch
+from helpers.checkpoints import CHECKPOINT, DRAFT_BLOCK, EXPECTED, IDS, SMOOTH, WINDOW
+from helpers.engines import CPU, FLASHINFER, FLOAT32_TARGETS, TARGETS, TRITON, engine_for, on
+from helpers.jobs import Job, run
+from helpers.oracles import assert_close, relative_error
+from helpers.probes import drafts, engram_rows, forced_first_token, layer_rows, prompt_logits
 
+from minidsv4.kernels.ops.kv_cache import gather_entries, write_entries
 from minidsv4.kernels.ops.quantization import (
     COMPRESSED_FORMAT,
     INDEX_FORMAT,
     WINDOW_FORMAT,
     QuantizedTensor,
 )
-from minidsv4.kernels.vectors import read, write
 
 
 def conformance_engine(target, mode="off", **options):
@@ -85,11 +68,7 @@ def test_bounded_replay(target):
 @pytest.mark.parametrize("p", [4, 37, 74])
 def test_draft(target, mode, p):
     engine = conformance_engine(target, mode)
-    bias = [1e4 * (torch.arange(engine.config.vocab_size, device=target.device) == IDS[p + 1])]
-    force_first_token = watch(
-        engine.model, "logits", lambda logits, _: logits + bias.pop() if bias else None
-    )
-    with force_first_token, drafts(engine) as seen:
+    with forced_first_token(engine, IDS[p + 1]), drafts(engine) as seen:
         (result,) = run(
             engine,
             Job(
@@ -116,9 +95,9 @@ def test_round_trip_through_a_cache(target, dtype, name):
     )
     slots = torch.arange(len(x), dtype=torch.int32, device=x.device).flip(0)
     unrotated = torch.zeros_like(slots, dtype=torch.long), torch.ones(8, device=x.device)
-    write(x[:, None], None, *unrotated, cache, slots)
+    write_entries(x, None, *unrotated, cache, slots)
     assert torch.equal(
-        read(slots[:, None], cache, torch.float32)[:, 0].cpu(), EXPECTED[f"round.{name}"]
+        gather_entries(slots[:, None], cache, torch.float32)[:, 0].cpu(), EXPECTED[f"round.{name}"]
     )
 
 

@@ -2,19 +2,11 @@
 
 import pytest
 import torch
-from helpers.checkpoints import IDS
-from helpers.checkpoints import QUICK
-from helpers.jobs import Job
-from helpers.checkpoints import WINDOW
-from helpers.oracles import assert_close
-from helpers.oracles import assert_plain
-from helpers.oracles import assert_same
+from helpers.checkpoints import IDS, QUICK, WINDOW, random_tokens
 from helpers.engines import engine_for
-from helpers.probes import layer_rows
-from helpers.oracles import plain
-from helpers.checkpoints import random_tokens
-from helpers.jobs import run
-from helpers.probes import watch
+from helpers.jobs import Job, run
+from helpers.oracles import assert_close, assert_plain, assert_same, plain
+from helpers.probes import layer_rows, watch
 
 CUT, LAYERS, TAPPED = 6, 10, (7, 8, 9)
 REPLAYED = dict(

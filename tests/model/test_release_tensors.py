@@ -1,4 +1,4 @@
-"""The releases' own sizes, without their weights: the loader against a listing of their tensors, and `plan`."""
+"""The releases' own sizes, without their weights: the loader against their tensors, and `plan`."""
 
 import json
 import math
@@ -16,12 +16,12 @@ from minidsv4.configs.files import CONFIGS
 from minidsv4.configs.options import EngineOptions
 from minidsv4.distributed import TensorParallelGroup
 from minidsv4.engine.engine import Engine
-from minidsv4.engine.loading import ARCHITECTURES
+from minidsv4.engine.startup.loading import LOADERS
 from minidsv4.errors import StartupError
 from minidsv4.model.footprint import held_bytes
-from minidsv4.model.sources import Checkpoint
-from minidsv4.model.weights import Weights
-from minidsv4.speculative.dspark import DSpark
+from minidsv4.model.loading.sources import Checkpoint
+from minidsv4.model.loading.weights import WeightLoader
+from minidsv4.speculative.loading import load_drafter
 
 V41 = FLASH | dict(n_routed_experts=384, dspark_n_routed_experts=128, engram_vocab_size=16_000_000)
 V41 |= dict(engram_num_embeddings=[384006168, 384016682])
@@ -33,7 +33,7 @@ F32, BF16, E4M3, E8M0 = torch.float32, torch.bfloat16, torch.float8_e4m3fn, torc
 
 
 def deepseek_tensors(v4):
-    """(name, type, shape) in V4.1-Flash or V4-Flash-0731, from the releases' format. It reads no config."""
+    """(name, type, shape) in V4.1-Flash-1017 or V4-Flash-0731. It reads no config."""
     d, rank, inner, block, index_heads = (
         (4096, 1024, 2048, 128, 64) if v4 else (5120, 1280, 2304, 32, 32)
     )
@@ -174,23 +174,23 @@ def test_the_loader_takes_exactly_the_release_s_tensors(tmp_path, release, size)
         keys=tensors.keys,
         get_tensor=lambda name: torch.empty(tensors[name][1], dtype=tensors[name][0], device=meta),
     )
-    config, architecture = CONFIGS[raw["model_type"]](**raw), ARCHITECTURES[raw["model_type"]]
+    config, loader_class = CONFIGS[raw["model_type"]](**raw), LOADERS[raw["model_type"]]
     (tmp_path / "model.safetensors").touch()
     with (
-        mock.patch("minidsv4.model.sources.safe_open", lambda *_: shard),
+        mock.patch("minidsv4.model.loading.sources.safe_open", lambda *_: shard),
         mock.patch(
-            "minidsv4.model.engram.classes_of_tokens",
+            "minidsv4.model.loading.engram.classify_tokens",
             lambda _: [token % 99092 for token in range(129280)],
         ),
     ):
-        source = Checkpoint(tmp_path, meta, architecture.aliases, quiet=True)
-        model = architecture(
-            Weights(source, BF16, 1e-6, tmp_path, TensorParallelGroup(size - 1, size)),
-            config,
-            TorchBackend(),
+        source = Checkpoint(tmp_path, meta, loader_class.aliases, quiet=True)
+        weights = WeightLoader(source, BF16, 1e-6, TensorParallelGroup(size - 1, size))
+        loader = loader_class(
+            config, weights, TorchBackend(), tmp_path, engram_on_host=False, with_drafter=True
         )
-        drafter = DSpark(model) if config.has_drafter else None
-    source.close(model.ignored(drafts=True))
+        model = loader.load_model()
+        drafter = load_drafter(loader, model) if config.has_drafter else None
+    loader.close()
     stored = sum(dtype.itemsize * math.prod(shape) for dtype, shape in tensors.values())
     assert (
         0.99 < held_bytes([model, drafter]) * size / stored < 1.06
@@ -222,7 +222,7 @@ def test_plan_says_what_fits_and_what_would(tmp_path, capsys):
 
 def test_serving_makes_the_same_check_before_it_looks_for_weights(tmp_path):
     with (
-        mock.patch("minidsv4.engine.plan.host_memory", lambda: 64 << 30),
+        mock.patch("minidsv4.engine.startup.plan.host_memory_bytes", lambda: 64 << 30),
         pytest.raises(StartupError, match="GiB of host memory"),
     ):
         Engine(EngineOptions(model=folder_with(V4, tmp_path), device="cpu"))

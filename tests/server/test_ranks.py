@@ -7,15 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
-from helpers.checkpoints import CHECKPOINT
-from helpers.checkpoints import IDS
-from helpers.checkpoints import V4
+from helpers.checkpoints import CHECKPOINT, IDS, V4, random_tokens, tiny_gpt_oss, tiny_llama
 from helpers.jobs import Job
-from helpers.oracles import assert_close
-from helpers.oracles import plain
-from helpers.checkpoints import random_tokens
-from helpers.checkpoints import tiny_gpt_oss
-from helpers.checkpoints import tiny_llama
+from helpers.oracles import assert_close, plain
 from serving import COMMAND, ENDLESS, ENVIRONMENT, HELLO, SMALL, WEATHER, serve, until
 
 MODELS = {"v41": lambda: CHECKPOINT, "v4": lambda: V4, "gpt-oss": tiny_gpt_oss, "llama": tiny_llama}

@@ -14,7 +14,7 @@ from helpers.checkpoints import CHECKPOINT
 from serving import ENVIRONMENT, ROOT, SMALL, TOKENIZER, serve
 
 from minidsv4 import LLM, SamplingParams
-from minidsv4.bench.timing import remote
+from minidsv4.bench.timing import remote_timer
 
 
 def run_script(script, *arguments):
@@ -140,5 +140,5 @@ def test_the_cost_of_bounded_replay_is_the_librarys():
 
 def test_the_benchmark_client_gets_the_tokens_that_it_times(server):
     before = server.metric("generation_tokens_total")
-    remote(server.url, vocab_size=500, repeats=1).decode(batch=2, length=20)
+    remote_timer(server.url, vocab_size=500, repeats=1).decode(batch=2, length=20)
     assert server.metric("generation_tokens_total") - before == 2 * (8 + 8 + 72)

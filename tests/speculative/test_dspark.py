@@ -4,23 +4,13 @@ import itertools
 
 import pytest
 import torch
-from helpers.checkpoints import IDS
-from helpers.engines import MODES
-from helpers.checkpoints import QUICK
-from helpers.checkpoints import VOCABULARY
-from helpers.checkpoints import DRAFT_BLOCK
-from helpers.jobs import Job
-from helpers.oracles import assert_close
-from helpers.oracles import assert_plain
-from helpers.probes import drafts
-from helpers.engines import engine_for
-from helpers.oracles import plain
-from helpers.probes import real_rows
-from helpers.jobs import run
-from helpers.checkpoints import variant
-from helpers.probes import watch
+from helpers.checkpoints import DRAFT_BLOCK, IDS, QUICK, VOCABULARY, variant
+from helpers.engines import MODES, engine_for
+from helpers.jobs import Job, run
+from helpers.oracles import assert_close, assert_plain, plain
+from helpers.probes import drafts, real_rows, watch
 
-from minidsv4.speculative.budget import PROBE_INTERVAL, RowBudget, allot_proposals
+from minidsv4.speculative.budget import PROBE_INTERVAL, RowBudget, StepTimes, allot_proposals
 
 ROOMY = dict(
     proposals=DRAFT_BLOCK, max_num_seqs=DRAFT_BLOCK + 1, max_num_batched_tokens=64
@@ -28,7 +18,7 @@ ROOMY = dict(
 
 
 def scripted(engine, text, right):
-    """The drafter proposes `text`, but with one wrong token after `right(request id, position)` of them."""
+    """The drafter proposes `text`, with one wrong token after `right(request id, position)`."""
 
     def script(draft, _, batch, *args):
         for row, request_id, position in real_rows(engine, batch)[::DRAFT_BLOCK]:
@@ -132,7 +122,7 @@ def test_the_drafter_has_its_context_after_a_hit_and_after_a_preemption(mode):
 
 
 def test_the_drafter_samples_with_the_models_noise():
-    """At a high temperature the noise decides, so only a drafter that shares it is mostly right."""
+    """At a high temperature the noise decides, so only a drafter that shares it is often right."""
     engine = engine_for(proposals=3)
     assert_plain(engine, Job(IDS[:9], 16, temperature=100, seed=1))
     assert engine.counters.accepted_tokens > 2 * engine.counters.drafts
@@ -150,12 +140,11 @@ def test_allot_gives_the_budget_to_the_likeliest_proposals():
 
 
 def budget_after(survival, accepted, row_seconds, draft_seconds=0.1):
-    budget = RowBudget(
-        DRAFT_BLOCK,
-        None,
-        {rows: 1 + rows * row_seconds for rows in range(1, 25)},
-        {1: draft_seconds, 4: draft_seconds},
+    times = StepTimes(
+        verify={rows: 1 + rows * row_seconds for rows in range(1, 25)},
+        draft={1: draft_seconds, 4: draft_seconds},
     )
+    budget = RowBudget(DRAFT_BLOCK, times=times)
     for _ in range(100):
         budget.observe([survival], DRAFT_BLOCK, accepted)
     return budget

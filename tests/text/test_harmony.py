@@ -21,8 +21,8 @@ from minidsv4 import RequestError
 from minidsv4.configs.files import load_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
-from minidsv4.engine.sampling.grammar import Grammars
 from minidsv4.engine.outputs import Output
+from minidsv4.engine.sampling.grammar import Grammars
 from minidsv4.text.chat_format import ChatFormat
 from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.output_processor import OutputProcessor

@@ -41,7 +41,8 @@ def build_runner(
         return _build_for_model(options, loaded, device, tp)
     except torch.OutOfMemoryError:
         raise StartupError(
-            f"the model, one step and the KV pool do not fit this GPU's {device_bytes / GIB:.0f} GiB"
+            "the model, one step and the KV pool do not fit "
+            f"this GPU's {device_bytes / GIB:.0f} GiB"
         ) from None
 
 

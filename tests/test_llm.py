@@ -9,13 +9,12 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers.checkpoints import CHECKPOINT
-from helpers.checkpoints import QUICK
+from helpers.checkpoints import CHECKPOINT, QUICK
 from serving import BRIEF, SMALL, SMALL_OPTIONS, SMOLLM, TOKENIZER, WEATHER
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from minidsv4 import LLM, RequestError, SamplingParams, StartupError
-from minidsv4.engine import penalties, sampler
+from minidsv4.engine.sampling import penalties, sampler
 from minidsv4.text.grammars import json_rule
 
 FEW = dict.fromkeys(
@@ -154,7 +153,7 @@ def test_speculation_changes_no_penalised_or_constrained_answer(
         SamplingParams(**common, grammar=SCHEMA, logit_bias=BRIEF, top_k=5),
         SamplingParams(**common, logit_bias=FEW, repetition_penalty=3),
         SamplingParams(**common, grammar="start: /[a-f]{5,12}/", frequency_penalty=2),
-        SamplingParams(**common, stop=["e"]),  # takes over a line with penalties
+        SamplingParams(**common, stop=["e"]),  # takes over a request index with penalties
         SamplingParams(**common),
     ]
     params = [own for own in params if grammars or not own.grammar]
@@ -162,18 +161,19 @@ def test_speculation_changes_no_penalised_or_constrained_answer(
     prompts = [[200 + index, 7, 8] for index in range(len(params))]
     expected = [plain.generate(prompt, own)[0] for prompt, own in zip(prompts, params, strict=True)]
     llm = LLM(model, **options, num_speculative_tokens=2)
-    state, propose = llm.engine.runner.state, llm.engine.runner.state.propose
+    state = llm.engine.runner.stages.state
+    add_proposals = state.add_proposals
 
-    def scripted(lines, tokens, counts):
-        for line, row in zip(lines, tokens, strict=True):
-            answer, start = expected[int(state.tokens[line, 0]) - 200], int(state.length[line]) + 1
-            for k, token in enumerate(
-                (answer.prompt_token_ids + answer.token_ids)[start : start + len(row)]
-            ):
+    def scripted(request_indices, proposals, counts):
+        for index, row in zip(request_indices, proposals, strict=True):
+            answer = expected[int(state.token_ids[index, 0]) - 200]
+            start = int(state.seq_lens[index]) + 1
+            right = (answer.prompt_token_ids + answer.token_ids)[start : start + len(row)]
+            for k, token in enumerate(right):
                 row[k] = token + ((start + k) % 7 == 0)
-        propose(lines, tokens, counts)
+        add_proposals(request_indices, proposals, counts)
 
-    monkeypatch.setattr(state, "propose", scripted)
+    monkeypatch.setattr(state, "add_proposals", scripted)
     monkeypatch.setattr(sampler, "ROWS_AT_ONCE", 5)
     llm.engine.overlap = overlap
     assert llm.generate(prompts, params) == expected
