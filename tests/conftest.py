@@ -10,3 +10,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def plain():
+    from serving import SMALL, SMALL_OPTIONS
+
+    from minidsv4 import LLM
+
+    return LLM(SMALL, **SMALL_OPTIONS, speculative="off", enable_prefix_caching=False)

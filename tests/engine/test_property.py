@@ -106,3 +106,28 @@ def test_any_schedule_stays_near_the_plain_run_in_bfloat16(target, pool):
     assert_near_plain(
         engine_with(pool, target, dtype="bfloat16", kv_cache_dtype="bfloat16", **options), *jobs
     )
+
+
+def wrong_scale(attend):
+    return lambda q, *args: attend(q * 1.1, *args)
+
+
+def dropped_sink(attend):
+    return lambda *args: attend(*args[:-1], args[-1] - 1e4)
+
+
+@pytest.mark.parametrize(
+    ("pool", "fault"),
+    [(pool, fault) for pool in ("v41", "v4", "static") for fault in (wrong_scale, dropped_sink)]
+    + [("llama", wrong_scale)],
+)
+def test_the_bfloat16_check_notices_a_fault(monkeypatch, pool, fault):
+    jobs = [Job(random_tokens(20, seed), 2, prompt_logprobs_from=1) for seed in (1, 2)]
+    engine = engine_with(pool, dtype="bfloat16", kv_cache_dtype="bfloat16")
+    assert_near_plain(engine, *jobs)
+
+    backend = engine.model.layers[0].attn.backend
+    for name in ("sparse_mla", "grouped_query"):
+        monkeypatch.setattr(backend, name, fault(getattr(backend, name)))
+    with pytest.raises(AssertionError, match="too far from float32"):
+        assert_near_plain(engine, *jobs)

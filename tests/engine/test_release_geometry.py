@@ -10,7 +10,7 @@ import torch
 from minidsv4 import LLM, SamplingParams
 from minidsv4.bench.geometry import FLASH
 from minidsv4.configs.deepseek_v41 import DeepseekV41Config
-from minidsv4.kernels import cuda
+from minidsv4.kernels.cuda.runtime import load_kernel
 
 FEW_LAYERS = FLASH | dict(
     num_hidden_layers=4,
@@ -49,7 +49,7 @@ def test_nothing_compiles_after_start_up_and_graphs_equal_eager_steps(tmp_path):
     )
     params, built = (
         SamplingParams(max_tokens=6, temperature=0, logprobs=1),
-        cuda.kernel.cache_info().misses,
+        load_kernel.cache_info().misses,
     )
 
     def generate(*lengths):
@@ -74,7 +74,7 @@ def test_nothing_compiles_after_start_up_and_graphs_equal_eager_steps(tmp_path):
                 .isfinite()
                 .all()
             )
-    assert compiled == [] and cuda.kernel.cache_info().misses == built
+    assert compiled == [] and load_kernel.cache_info().misses == built
 
     # Under PDL kernels start early, so a missing wait would show here.
     # These steps need no padding: 6, 24 and 96 rows.

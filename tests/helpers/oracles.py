@@ -13,7 +13,9 @@ from minidsv4.engine.engine import noise_seed
 from minidsv4.engine.sampling.sampler import apply_filters
 from minidsv4.kernels.ops.sampling import gumbel_noise
 
-BFLOAT16_LOGPROB_ERROR = 0.02
+# For the median logprob, at about twice what bfloat16 costs in the tests' models. A test shows that
+# a scale that is off by a tenth, or a dropped term, costs more.
+BFLOAT16_TOLERANCE = {"deepseek_v41": 0.04, "deepseek_v4": 0.04, "gpt_oss": 0.015, "llama": 0.012}
 
 
 def assert_close(actual, expected):
@@ -143,5 +145,5 @@ def assert_near_plain(engine, *jobs):
         _assert_stops_rightly(job, result)
     errors = errors_against_plain(engine, jobs, results)
     assert errors.isfinite().all()  # no junk was read
-    assert errors.median() < BFLOAT16_LOGPROB_ERROR
+    assert errors.median() < BFLOAT16_TOLERANCE[engine.config.model_type], "too far from float32"
     return results

@@ -1,7 +1,5 @@
 import pytest
-from serving import SMALL, SMALL_OPTIONS, SMOLLM, serve
-
-from minidsv4 import LLM
+from serving import SMOLLM, serve
 
 
 @pytest.fixture(scope="session")
@@ -15,8 +13,3 @@ def server():
 def smollm():
     with serve("--kv-cache-tokens", 8192, model=SMOLLM) as running:
         yield running
-
-
-@pytest.fixture(scope="session")
-def plain():
-    return LLM(SMALL, **SMALL_OPTIONS, speculative="off", enable_prefix_caching=False)
