@@ -40,7 +40,8 @@ def test_serve_without_a_model_tells_a_story_on_an_unseen_topic():
 
 
 def test_exact_replay_equals_off_and_bounded_replay_does_not():
-    params, scores = SamplingParams(max_tokens=0, prompt_logprobs_from=80), {}
+    params = SamplingParams(max_tokens=0, prompt_logprobs_from=80)
+    scores = {}
     for mode in ("off", "exact", "bounded"):
         llm = LLM(
             decoder_replay=mode,

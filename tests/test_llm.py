@@ -104,7 +104,8 @@ def test_repetition_penalty_is_that_of_transformers():
 
 def test_presence_frequency_and_bias_follow_openais_formula(plain, monkeypatch):
     monkeypatch.setattr(penalties, "POSITIONS_AT_ONCE", 5)
-    bias, prompt = {token: 20 + token % 3 for token in FEW}, [100, 100, 101]
+    bias = {token: 20 + token % 3 for token in FEW}
+    prompt = [100, 100, 101]
     params = SamplingParams(
         temperature=0, max_tokens=16, presence_penalty=1.1, frequency_penalty=0.7, logit_bias=bias
     )

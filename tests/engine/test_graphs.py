@@ -84,12 +84,16 @@ def assert_only_changed(engine, before, rows):
 )
 def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, pool):
     def serve(junk):
-        engine, before, rows, shapes = bfloat16_engine(pool, target, overlap=False), [], [], set()
+        engine = bfloat16_engine(pool, target, overlap=False)
+        before = []
+        rows = []
+        shapes = set()
         for space in engine.cache.allocators:
             fill(engine, space, junk)
 
         def note(step):
-            before[:], rows[:] = snapshot(engine), []
+            before[:] = snapshot(engine)
+            rows[:] = []
             shapes.add((len(step.decodes), len(step.prefills)))
             for span in step.spans:
                 pages = {
@@ -151,10 +155,7 @@ def test_a_graph_equals_the_eager_step_of_the_same_padded_shape(target, mode, dt
 @on([TRITON])
 def test_graphs_read_engram_s_tables_from_host_memory(target):
     engine = engine_for(CHECKPOINT, target, proposals=3, engram_memory="host")
-    assert [engram.table.data.is_cpu for engram in engine.model.engrams.values()] == [
-        True,
-        True,
-    ]
+    assert [engram.table.data.is_cpu for engram in engine.model.engrams.values()] == [True, True]
     assert_plain(engine, *JOBS)
 
 

@@ -47,9 +47,11 @@ def random_jobs(rng, crowded, start):
     def tokens(most):
         return rng.choices(range(512), k=rng.randint(1, most))
 
-    jobs, stems = [], [tokens(20) + tokens(40) for _ in range(2)]
+    jobs = []
+    stems = [tokens(20) + tokens(40) for _ in range(2)]
     for _ in range(rng.randint(4, 6)):
-        stem, arrives = rng.choice(stems), rng.choice([0, rng.randrange(3 if crowded else 25)])
+        stem = rng.choice(stems)
+        arrives = rng.choice([0, rng.randrange(3 if crowded else 25)])
         prompt = rng.choice(
             [stem, stem + tokens(20), stem[: rng.randrange(len(stem))] + tokens(12)]
         )
@@ -85,7 +87,8 @@ def random_options(rng, jobs, crowded, pool):
 
 
 def case(pool, seed):
-    rng, crowded = random.Random(seed), seed % 5 == 0
+    rng = random.Random(seed)
+    crowded = seed % 5 == 0
     jobs = random_jobs(rng, crowded, random_tokens(112, seed) if pool == "v4-128" else [])
     return jobs, random_options(rng, jobs, crowded, pool)
 

@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
+from minidsv4.kernels.cuda.runtime import load_kernel
 
 from minidsv4 import LLM, SamplingParams
 from minidsv4.bench.geometry import FLASH
 from minidsv4.configs.deepseek_v41 import DeepseekV41Config
-from minidsv4.kernels.cuda.runtime import load_kernel
 
 FEW_LAYERS = FLASH | dict(
     num_hidden_layers=4,
@@ -42,15 +42,11 @@ def test_nothing_compiles_after_start_up_and_graphs_equal_eager_steps(tmp_path):
         max_num_batched_tokens=2048,
         enable_prefix_caching=False,
     )
-    llm, rng, compiled = (
-        LLM(tmp_path, load_format="dummy", num_speculative_tokens=5, **options),
-        random.Random(0),
-        [],
-    )
-    params, built = (
-        SamplingParams(max_tokens=6, temperature=0, logprobs=1),
-        load_kernel.cache_info().misses,
-    )
+    llm = LLM(tmp_path, load_format="dummy", num_speculative_tokens=5, **options)
+    rng = random.Random(0)
+    compiled = []
+    params = SamplingParams(max_tokens=6, temperature=0, logprobs=1)
+    built = load_kernel.cache_info().misses
 
     def generate(*lengths):
         return llm.generate(

@@ -46,7 +46,8 @@ def assert_distributed(samples, chances):
     ids=["low key bits", "high key bits", "positions"],
 )
 def test_draws_follow_the_softmax_independently(temperature, key, position):
-    tokens, chances = draws(temperature, key, position), (LOGITS / temperature).softmax(0)
+    tokens = draws(temperature, key, position)
+    chances = (LOGITS / temperature).softmax(0)
     assert_distributed(tokens, chances)
     if temperature > 1:  # where no pair is rare
         assert_distributed(
@@ -80,7 +81,8 @@ def test_filters_keep_what_the_warpers_of_transformers_keep():
 
 
 def test_each_request_is_filtered_by_its_own_settings_and_scored_before_them():
-    greedy, filters = plain(Job(IDS[:9], 6)), [dict(top_k=1), dict(top_p=1e-6), dict(min_p=1), {}]
+    greedy = plain(Job(IDS[:9], 6))
+    filters = [dict(top_k=1), dict(top_p=1e-6), dict(min_p=1), {}]
     *narrow, free = run(
         engine_for(), *(Job(IDS[:9], 6, temperature=5, seed=1, **params) for params in filters)
     )
@@ -100,7 +102,8 @@ def test_only_an_equal_seed_repeats_the_text():
 
 
 def test_choices_of_one_seed_differ():
-    engine, job = engine_for(), Job(IDS[:5], 1, temperature=100, seed=1)
+    engine = engine_for()
+    job = Job(IDS[:5], 1, temperature=100, seed=1)
     for choice in range(4):
         engine.add(choice, job.prompt, job.params, choice)
     tokens = [output.tokens[0] for output in engine.step()]

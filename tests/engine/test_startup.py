@@ -17,7 +17,8 @@ from minidsv4.engine.startup.capacity import Capacity, choose_pool_size
 from minidsv4.errors import StartupError
 from minidsv4.mem_cache.translator import Space
 
-SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
+SHARD = "model-00002-of-00002.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 def refusal(model=QUICK, **options):
@@ -137,7 +138,8 @@ def test_image_tensors_and_the_other_markov_names_load():
         )
         return tensors | {name: torch.ones(2) for name in images}
 
-    logits, job = [], Job(IDS[:9])
+    logits = []
+    job = Job(IDS[:9])
     for model in (QUICK, with_tensors(repackage)):
         with drafts(engine := engine_for(model, proposals=3)) as seen:
             assert_same(run(engine, job)[0], plain(job))

@@ -41,7 +41,8 @@ QUICK_V4 = variant(V4, hc_sinkhorn_iters=2)
 
 def with_tensors(change, original=QUICK, **changes):
     """A checkpoint in one file, with the tensors `change(tensors)` that are not None."""
-    folder, tensors = variant(original, **changes), {}
+    folder = variant(original, **changes)
+    tensors = {}
     for path in [*folder.glob("*.safetensors")]:
         tensors |= load_file(path)
         path.unlink()

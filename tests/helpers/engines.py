@@ -32,9 +32,11 @@ class Target:
 
     def param(self, *more):
         if self.device == "cuda":
-            kind, marks = self.backend, [pytest.mark.gpu]
+            kind = self.backend
+            marks = [pytest.mark.gpu]
         else:
-            kind, marks = "padded" if self.graphs else "eager", []
+            kind = "padded" if self.graphs else "eager"
+            marks = []
         name = "-".join([self.device, kind, *map(str, more)])
         return pytest.param(self, *more, id=name, marks=marks)
 

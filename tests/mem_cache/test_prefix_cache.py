@@ -89,7 +89,8 @@ def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
             for result in serve(engine, *(Job(prompt, 2) for prompt in prompts))
         ]
 
-    first, other = random_tokens(140, 1), random_tokens(40, 2)
+    first = random_tokens(140, 1)
+    other = random_tokens(40, 2)
     rerun = WINDOW if mode == "bounded" and pool.startswith("v4") else 1
     assert cached(first) + cached(other) + cached(first) == [0, 0, (140 - rerun) // page * page]
     forks = [1, 2, 3, 4, 5, 15, 16, 17, 127, 128, 129]
@@ -232,10 +233,8 @@ def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(
     target, pool, overlap, proposals, caching
 ):
     smallest = dict(kv_cache_tokens=48, max_model_len=48, enable_prefix_caching=caching)
-    engine, prefilled = (
-        precise_engine(target, pool, overlap=overlap, proposals=proposals, **smallest),
-        [],
-    )
+    engine = precise_engine(target, pool, overlap=overlap, proposals=proposals, **smallest)
+    prefilled = []
     growth = 40 if pool == "unified" else 16  # which has room for more
     jobs = [Job(IDS[k : k + 5], growth) for k in range(4)] + [
         Job(IDS[50:94], 4, arrives=1),
@@ -243,7 +242,7 @@ def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(
     ]
     with watch(
         engine.scheduler,
-        "plan",
+        "schedule",
         lambda step: prefilled.extend(s.num_rows for s in step.prefills) if step else None,
     ):
         serve(engine, *jobs)

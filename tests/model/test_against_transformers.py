@@ -44,7 +44,8 @@ def assert_continues_greedily(result, logits):
 @on(TARGETS)
 def test_tiny_llama_agrees_with_transformers(target):
     engine = engine_for(tiny_llama(), target, dtype=target.dtype, kv_cache_dtype=target.dtype)
-    logits, expected = prompt_logits(engine, IDS), transformers_logits(tiny_llama(), IDS)
+    logits = prompt_logits(engine, IDS)
+    expected = transformers_logits(tiny_llama(), IDS)
     if target.dtype == "bfloat16":
         assert relative_error(logits, expected) < 0.02
     else:
@@ -95,10 +96,8 @@ def test_mxfp4_experts_agree_with_their_dequantised_twin(target):
         generator = torch.Generator().manual_seed(0)
         for name in [name for name in tensors if name.endswith("_proj")]:
             experts, inputs, outputs = tensors.pop(name).shape
-            shape, how = (
-                (experts, outputs, inputs // 32),
-                dict(dtype=torch.uint8, generator=generator),
-            )
+            shape = (experts, outputs, inputs // 32)
+            how = dict(dtype=torch.uint8, generator=generator)
             tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), **how)
             tensors[f"{name}_scales"] = torch.randint(119, 122, shape, **how) + 3 * ("gate" in name)
         return tensors
@@ -178,10 +177,8 @@ def test_yarn_is_not_applied_to_window_only_layers():
     low, high = (32 * math.log(65536 / (2 * math.pi * turns), 160000) for turns in (32, 1))
     assert (math.floor(low), math.ceil(high)) == (15, 25)
     pair = torch.arange(32, dtype=torch.float64)
-    plain, yarn = (
-        10000 ** (-pair / 32),
-        160000 ** (-pair / 32) * (1 - ((pair - 15) / 10).clamp(0, 1) * 15 / 16),
-    )
+    plain = 10000 ** (-pair / 32)
+    yarn = 160000 ** (-pair / 32) * (1 - ((pair - 15) / 10).clamp(0, 1) * 15 / 16)
     found = torch.stack(
         [layer.attn.inv_freq for layer in [*stages.model.layers, *stages.drafter.layers]]
     )

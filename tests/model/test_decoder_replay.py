@@ -8,7 +8,9 @@ from helpers.jobs import Job, run
 from helpers.oracles import assert_close, assert_plain, assert_same, plain
 from helpers.probes import layer_rows, watch
 
-CUT, LAYERS, TAPPED = 6, 10, (7, 8, 9)
+CUT = 6
+LAYERS = 10
+TAPPED = (7, 8, 9)
 REPLAYED = dict(
     bounded=WINDOW, exact=1 + (LAYERS - 1 - CUT) * (WINDOW - 1)
 )  # rows of a long prompt
@@ -63,7 +65,8 @@ def test_replay_does_not_start_in_a_released_page(mode):
 @pytest.mark.parametrize("mode", REPLAYED)
 def test_prompt_logprobs_read_no_row_that_replay_dropped(mode):
     engine = engine_for(decoder_replay=mode, proposals=3)
-    echo, other = Job(IDS[: 3 * WINDOW], prompt_logprobs_from=1), Job(IDS[:35])
+    echo = Job(IDS[: 3 * WINDOW], prompt_logprobs_from=1)
+    other = Job(IDS[:35])
     for _ in ("cold", "cached"):
         beside, result = run(engine, other, echo)
         assert len(result.prompt_logprobs) == 3 * WINDOW - 1 and result.cached_tokens == 0

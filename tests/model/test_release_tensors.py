@@ -29,7 +29,10 @@ V4 = V4_FLASH | dict(n_routed_experts=256)
 GPT_OSS_120B = GPT_OSS_20B | dict(
     num_hidden_layers=36, num_local_experts=128, layer_types=GPT_OSS_20B["layer_types"][:2] * 18
 )
-F32, BF16, E4M3, E8M0 = torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu
+F32 = torch.float32
+BF16 = torch.bfloat16
+E4M3 = torch.float8_e4m3fn
+E8M0 = torch.float8_e8m0fnu
 
 
 def deepseek_tensors(v4):
@@ -74,10 +77,8 @@ def deepseek_tensors(v4):
         **dict.fromkeys(["markov_w1", "markov_w2"] if v4 else ["embed", "head"], (129280, 256)),
     )
     for i in range(layers + 3):
-        at, experts = (
-            f"layers.{i}." if i < layers else f"mtp.{i - layers}.",
-            256 if v4 else 384 if i < layers else 128,
-        )
+        at = f"layers.{i}." if i < layers else f"mtp.{i - layers}."
+        experts = 256 if v4 else 384 if i < layers else 128
         yield from plain(
             at,
             attn_norm=(d,),
@@ -169,12 +170,14 @@ RELEASES = {
 )
 def test_the_loader_takes_exactly_the_release_s_tensors(tmp_path, release, size):
     raw, listing = RELEASES[release]
-    tensors, meta = {name: (dtype, shape) for name, dtype, shape in listing()}, torch.device("meta")
+    tensors = {name: (dtype, shape) for name, dtype, shape in listing()}
+    meta = torch.device("meta")
     shard = SimpleNamespace(
         keys=tensors.keys,
         get_tensor=lambda name: torch.empty(tensors[name][1], dtype=tensors[name][0], device=meta),
     )
-    config, loader_class = CONFIGS[raw["model_type"]](**raw), LOADERS[raw["model_type"]]
+    config = CONFIGS[raw["model_type"]](**raw)
+    loader_class = LOADERS[raw["model_type"]]
     (tmp_path / "model.safetensors").touch()
     with (
         mock.patch("minidsv4.model.loading.sources.safe_open", lambda *_: shard),

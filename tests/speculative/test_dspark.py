@@ -38,7 +38,8 @@ def continued(prompt):
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("length", [10, 11])
 def test_rejected_tokens_leave_the_compressor_and_accepted_ones_enter_it(length, overlap):
-    engine, text = engine_for(overlap=overlap, **ROOMY), continued(IDS[:length])
+    engine = engine_for(overlap=overlap, **ROOMY)
+    text = continued(IDS[:length])
     with scripted(engine, text, lambda request_id, _: request_id):
         results = assert_plain(
             engine, *[Job(IDS[:length], 2 * DRAFT_BLOCK + 4)] * (DRAFT_BLOCK + 1)
@@ -51,7 +52,8 @@ def test_rejected_tokens_leave_the_compressor_and_accepted_ones_enter_it(length,
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("stop", ["eos", "stop_token_ids", "max_tokens"])
 def test_nothing_follows_a_stop_inside_an_accepted_run(stop, overlap):
-    text, count = continued(IDS[:10]), DRAFT_BLOCK + 3
+    text = continued(IDS[:10])
+    count = DRAFT_BLOCK + 3
     *before, last = answer = text[10 : 10 + count]
     assert last not in before
     params = dict(
