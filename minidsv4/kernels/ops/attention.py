@@ -40,6 +40,8 @@ class AttentionSplits:
 
     out: Tensor  # [rows, heads, splits, head_dim]
     lse: Tensor | None = None  # float32 [rows, heads, splits]: log Σ exp(score); None for one split
+    # A bound on the splits that does not grow with the context. The merge is compiled for it.
+    max_splits: int | None = None
 
     @property
     def is_cuda(self) -> bool:

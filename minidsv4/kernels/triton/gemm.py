@@ -1,0 +1,301 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""GEMMs with FP8, FP4 or unquantised weights, plain or grouped by expert, and the choice of kernel.
+
+- Few rows are bound by the weights' bytes: the skinny CUDA kernel, where it runs.
+- Many bfloat16 rows are bound by arithmetic: they are rounded to FP8 too, which is twice as fast.
+- Otherwise weights are dequantised to the rows' type, tile by tile.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minidsv4.kernels.cuda import moe_gemm, skinny_gemm
+from minidsv4.kernels.gemm import Gemm
+from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW
+from minidsv4.kernels.sizes import cdiv, next_power_of_2
+from minidsv4.kernels.triton.dot import dot
+from minidsv4.kernels.triton.launch import launch, pdl_wait, pdl_wait_then_launch_dependents
+from minidsv4.kernels.triton.quantization import (
+    ceil_to_e8m0,
+    decode_e8m0,
+    load_dequantized,
+    reciprocal_e8m0,
+)
+
+MAX_SKINNY_ROWS = 32
+MAX_SKINNY_ROWS_PER_EXPERT = 12
+MIN_CUDA_MOE_K = 1024  # the fewest input channels that the CUDA kernel for many pairs is given
+MAX_GROUP_M = 8  # row tiles that go through the weights together
+
+
+def run_gemm(gemm: Gemm) -> Tensor:
+    """[rows or pairs, out], with half as many channels after an activation."""
+    x = gemm.x
+    num_rows, _, in_features = x.shape
+    out_features = gemm.weight.data.shape[-2]
+    max_skinny_rows = MAX_SKINNY_ROWS
+    if gemm.routing:
+        num_rows = gemm.routing.routes.topk_weights.numel()
+        max_skinny_rows = MAX_SKINNY_ROWS_PER_EXPERT
+    out = x.new_empty(num_rows, out_features // 2 if gemm.activation else out_features)
+
+    is_skinny = gemm.expected_rows <= max_skinny_rows
+    has_cuda_kernels = skinny_gemm.supports(gemm)
+    if has_cuda_kernels and is_skinny:
+        skinny_gemm.run(gemm, out)
+    elif has_cuda_kernels and gemm.routing and in_features >= MIN_CUDA_MOE_K:
+        x_fp8, x_scale = quantize_per_token(x, reorder=True)
+        moe_gemm.run(gemm, x_fp8, x_scale, out)
+    else:
+        # The FP8 loop has no mask, so its widest BLOCK_K must divide the input channels.
+        suits_fp8 = gemm.weight.format == FP8_PER_ROW and in_features % FP8_SMALL.block_k == 0
+        _run_triton_gemm(gemm, out, fp8_inputs=suits_fp8 and not is_skinny)
+    return out
+
+
+@triton.jit
+def quantize_per_token_kernel(
+    x_ptr,
+    stride_x,
+    out_ptr,
+    scale_ptr,
+    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    REORDER: tl.constexpr,
+):
+    """Grid (vectors). A program owns one whole vector, since its scale needs the maximum."""
+    E4M3_MAX: tl.constexpr = 448
+    pdl_wait()
+    row = tl.program_id(0).to(tl.int64)
+    offs_d = tl.arange(0, BLOCK_D)
+    mask = offs_d < WIDTH
+    x = tl.load(x_ptr + row * stride_x + offs_d, mask, 0).to(tl.float32)
+    amax = tl.maximum(tl.max(tl.abs(x)), 1e-30)  # a vector of zeros needs a scale too
+    scale_code = ceil_to_e8m0(amax / E4M3_MAX)
+    tl.store(scale_ptr + row, decode_e8m0(scale_code))
+    x = (x * reciprocal_e8m0(scale_code)).to(tl.float8e4nv)
+    if REORDER:
+        # Within 128 channels, runs of 4 are transposed from [4, 8] to [8, 4].
+        x = x.reshape(BLOCK_D // 128, 4, 8, 4).permute(0, 2, 1, 3).reshape(BLOCK_D)
+    tl.store(out_ptr + row * WIDTH + offs_d, x, mask)
+
+
+def quantize_per_token(x: Tensor, reorder: bool = False) -> tuple[Tensor, Tensor]:
+    """x [..., width] as FP8 values, and a power-of-two scale, float32 [..., 1], for each vector.
+
+    `reorder` puts the channels in the order in which the CUDA MoE GEMM unpacks FP4 weights.
+    """
+    vectors = x.flatten(0, -2)
+    num_vectors, width = vectors.shape
+    out = x.new_empty(x.shape, dtype=E4M3)
+    scale = x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+    launch(
+        quantize_per_token_kernel,
+        (num_vectors,),
+        x_ptr=vectors,
+        stride_x=vectors.stride(0),
+        out_ptr=out,
+        scale_ptr=scale,
+        WIDTH=width,
+        BLOCK_D=next_power_of_2(width),
+        REORDER=reorder,
+    )
+    return out, scale
+
+
+@triton.jit
+def swiglu_tile(x, limit, alpha, up_shift):
+    """From float32 [rows, 2 · width], whose adjacent channels are (gate, up), to [rows, width]."""
+    gate, up = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    gate = tl.minimum(gate, limit)
+    swish = gate * tl.sigmoid(alpha * gate)
+    up = tl.minimum(tl.maximum(up, -limit), limit)
+    return swish * (up + up_shift)
+
+
+@triton.jit
+def _find_expert(counts_ptr, pid_m, NUM_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Row tile `pid_m`, counted through all experts: its expert, first pair, and that one's count.
+
+    A tile beyond the last has a count of 0.
+    """
+    offs_e = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
+    num_tiles = tl.cdiv(tl.load(counts_ptr + offs_e, offs_e < NUM_EXPERTS, 0), BLOCK_M)
+    is_earlier = tl.cumsum(num_tiles) <= pid_m
+    expert = tl.minimum(tl.sum(is_earlier.to(tl.int64)), NUM_EXPERTS)
+    earlier_tiles = tl.sum(tl.where(is_earlier, num_tiles, 0))
+    start = (pid_m - earlier_tiles) * BLOCK_M
+    count = tl.load(counts_ptr + expert, expert < NUM_EXPERTS, 0)
+    return expert, start, count
+
+
+@triton.jit(do_not_specialize=["M", "group_m"])
+def gemm_kernel(
+    x_ptr,
+    x_scale_ptr,  # given if x is FP8
+    stride_x,
+    M,  # the rows; with routing, the capacity of an expert's list of pairs
+    weight_ptr,
+    weight_scale_ptr,
+    bias_ptr,
+    out_ptr,
+    limit,  # given, with the next two, for a SwiGLU
+    alpha,
+    up_shift,
+    counts_ptr,  # given, with the next, for routing
+    pairs_ptr,
+    N,  # weight rows of one group
+    out_width,  # the channels that those give
+    K,
+    group_m,
+    NUM_GROUPS: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,  # so many pairs read the same row of x
+    FORMAT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Grid (row tiles · column tiles). A program owns BLOCK_M rows by BLOCK_N weight rows.
+
+    With routing, a row tile holds pairs of one expert. The host does not know the counts, so it
+    launches enough tiles for any, and the spare ones return. `group_m` row tiles go through the
+    weights together, so that both operands stay in the L2 cache.
+    """
+    pdl_wait_then_launch_dependents()
+    pid = tl.program_id(0)
+    tiles_per_group = tl.cdiv(N, BLOCK_N)
+    num_pid_n = NUM_GROUPS * tiles_per_group
+    pid_m = pid // (group_m * num_pid_n) * group_m + pid % group_m
+    pid_n = pid // group_m % num_pid_n
+    group = pid_n // tiles_per_group
+    tile_n = pid_n % tiles_per_group
+
+    if counts_ptr is None:
+        expert = tl.zeros((), tl.int64)
+        start_m = pid_m * BLOCK_M
+        end_m = M
+    else:
+        expert, start_m, end_m = _find_expert(counts_ptr, pid_m, NUM_EXPERTS, BLOCK_M)
+    if start_m >= end_m:
+        return
+
+    # Rows and weight rows beyond the end repeat the last one, so that their loads need no mask.
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    out_rows = tl.minimum(offs_m, end_m - 1).to(tl.int64)
+    if counts_ptr is not None:
+        out_rows = tl.load(pairs_ptr + expert * M + out_rows).to(tl.int64)
+    x_rows = out_rows // PAIRS_PER_ROW
+    offs_n = tl.minimum(tile_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+    weight_rows = (expert * NUM_GROUPS + group) * N + offs_n
+
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    offs_k = tl.arange(0, BLOCK_K)
+    x_ptrs = x_ptr + x_rows[:, None] * stride_x + group * K + offs_k[None, :]
+    weight_ptrs = weight_ptr + weight_rows[None, :] * K
+    for k in range(0, K, BLOCK_K):
+        if x_scale_ptr is None:
+            x = tl.load(x_ptrs + k, k + offs_k[None, :] < K, 0)
+            weight = load_dequantized(
+                weight_ptr, weight_scale_ptr, weight_rows, weight_rows >= 0, K, k, BLOCK_K, FORMAT
+            )
+            acc = dot(x, weight.to(x.dtype).T, acc)
+        else:
+            x = tl.load(x_ptrs + k)
+            weight = tl.load(weight_ptrs + k + offs_k[:, None])
+            acc = dot(x, weight, acc)
+
+    if x_scale_ptr is not None:
+        acc *= tl.load(x_scale_ptr + x_rows * NUM_GROUPS + group)[:, None]
+    if FORMAT.scales == "row":
+        acc *= tl.load(weight_scale_ptr + weight_rows)[None, :]
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + weight_rows)[None, :]
+    if limit is not None:
+        acc = swiglu_tile(acc, limit, alpha, up_shift)
+
+    BLOCK_OUT: tl.constexpr = acc.shape[1]
+    offs_out = tile_n * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[None, :]
+    out_ptrs = out_ptr + (out_rows[:, None] * NUM_GROUPS + group) * out_width + offs_out
+    tl.store(out_ptrs, acc, (offs_m[:, None] < end_m) & (offs_out < out_width))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+
+
+DEQUANTIZING_SMALL = Tiling(block_m=16, block_n=32, block_k=64, num_warps=4, num_stages=3)
+DEQUANTIZING_LARGE = Tiling(block_m=64, block_n=32, block_k=64, num_warps=4, num_stages=3)
+FP8_SMALL = Tiling(block_m=64, block_n=64, block_k=256, num_warps=4, num_stages=6)
+FP8_MEDIUM = Tiling(block_m=64, block_n=128, block_k=128, num_warps=4, num_stages=4)
+FP8_LARGE = Tiling(block_m=128, block_n=256, block_k=128, num_warps=8, num_stages=4)
+
+
+def _choose_tiling(fp8_inputs: bool, expected_rows: float, out_features: int) -> Tiling:
+    """Larger tiles reread the operands less often, but there must be one for each SM."""
+    if not fp8_inputs:
+        return DEQUANTIZING_SMALL if expected_rows <= 32 else DEQUANTIZING_LARGE
+    if expected_rows > 256:
+        return FP8_LARGE
+    return FP8_MEDIUM if expected_rows * out_features >= 1 << 20 else FP8_SMALL
+
+
+def _run_triton_gemm(gemm: Gemm, out: Tensor, fp8_inputs: bool) -> None:
+    x = gemm.x
+    x_scale = None
+    weight = gemm.weight.data
+    if fp8_inputs:
+        x, x_scale = quantize_per_token(x)
+        weight = weight.view(E4M3)
+
+    num_rows, num_groups, in_features = x.shape
+    num_out_rows, out_width = out.shape
+    out_features = weight.shape[-2]
+    activation = gemm.activation
+    routes = gemm.routing.routes if gemm.routing else None
+    num_experts, capacity = routes.pairs.shape if routes else (1, num_rows)
+
+    tiling = _choose_tiling(fp8_inputs, gemm.expected_rows, out_features)
+    # Each expert can leave one tile partly filled, and no tile is empty.
+    num_tiles_m = min(num_out_rows, cdiv(num_out_rows, tiling.block_m) + num_experts - 1)
+    num_tiles_n = num_groups * cdiv(out_features // num_groups, tiling.block_n)
+    group_m = min(num_tiles_m, MAX_GROUP_M)
+    launch(
+        gemm_kernel,
+        (cdiv(num_tiles_m, group_m) * group_m * num_tiles_n,),
+        x_ptr=x,
+        x_scale_ptr=x_scale,
+        stride_x=x.stride(0),
+        M=capacity,
+        weight_ptr=weight,
+        weight_scale_ptr=gemm.weight.scale,
+        bias_ptr=gemm.bias,
+        out_ptr=out,
+        limit=activation.limit if activation else None,
+        alpha=activation.alpha if activation else None,
+        up_shift=activation.up_shift if activation else None,
+        counts_ptr=routes.counts if routes else None,
+        pairs_ptr=routes.pairs if routes else None,
+        N=out_features // num_groups,
+        out_width=out_width // num_groups,
+        K=in_features,
+        group_m=group_m,
+        NUM_GROUPS=num_groups,
+        NUM_EXPERTS=num_experts,
+        PAIRS_PER_ROW=num_out_rows // num_rows,
+        FORMAT=gemm.weight.format,
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        BLOCK_K=tiling.block_k,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
+    )

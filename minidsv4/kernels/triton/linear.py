@@ -1,0 +1,96 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Projections: which go to the project's GEMMs, and which to cuBLAS."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minidsv4.kernels.cuda import skinny_gemm
+from minidsv4.kernels.gemm import Gemm
+from minidsv4.kernels.ops.linear import SwiGLU
+from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW, UNQUANTIZED, QuantizedTensor
+from minidsv4.kernels.sizes import cdiv
+from minidsv4.kernels.triton.gemm import MAX_SKINNY_ROWS, quantize_per_token, run_gemm, swiglu_tile
+from minidsv4.kernels.triton.launch import launch, pdl_wait
+from minidsv4.kernels.triton.split_k import linear_partials, reduce_partials
+
+MAX_TRITON_FP8_ROWS = 128  # more go to cuBLAS
+
+
+@triton.jit
+def swiglu_kernel(
+    x_ptr,
+    limit,
+    alpha,
+    up_shift,
+    out_ptr,
+    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Grid (rows, channel tiles). A program makes BLOCK_D outputs of twice as many inputs."""
+    pdl_wait()
+    row = tl.program_id(0).to(tl.int64)
+    start = tl.program_id(1) * BLOCK_D
+    offs_in = 2 * start + tl.arange(0, 2 * BLOCK_D)[None, :]
+    offs_out = start + tl.arange(0, BLOCK_D)[None, :]
+    x = tl.load(x_ptr + row * 2 * WIDTH + offs_in, offs_in < 2 * WIDTH, 0).to(tl.float32)
+    out = swiglu_tile(x, limit, alpha, up_shift)
+    tl.store(out_ptr + row * WIDTH + offs_out, out, offs_out < WIDTH)
+
+
+def swiglu(x: Tensor, activation: SwiGLU) -> Tensor:
+    num_rows = x.shape[0]
+    width = x.shape[1] // 2
+    block_d = 512  # a 16-byte load of bfloat16 for each of 128 threads
+    out = x.new_empty(num_rows, width)
+    launch(
+        swiglu_kernel,
+        (num_rows, cdiv(width, block_d)),
+        x_ptr=x,
+        limit=activation.limit,
+        alpha=activation.alpha,
+        up_shift=activation.up_shift,
+        out_ptr=out,
+        WIDTH=width,
+        BLOCK_D=block_d,
+    )
+    return out
+
+
+def linear(x: Tensor, weight: QuantizedTensor, activation: SwiGLU | None = None) -> Tensor:
+    if x.dim() == 3:
+        return run_gemm(Gemm(x, weight, activation=activation))
+    if x.shape[0] <= MAX_TRITON_FP8_ROWS or not _suits_cublas(weight):
+        return run_gemm(Gemm(x[:, None], weight, activation=activation))
+
+    x_fp8, x_scale = quantize_per_token(x)
+    y = torch._scaled_mm(
+        x_fp8,
+        weight.data.view(E4M3).T,
+        scale_a=x_scale,
+        scale_b=weight.scale.T,
+        out_dtype=x.dtype,
+        use_fast_accum=True,
+    )
+    return swiglu(y, activation) if activation else y
+
+
+def _suits_cublas(weight: QuantizedTensor) -> bool:
+    """Its FP8 GEMM takes a scale for each row, and outputs in multiples of 16."""
+    return weight.format == FP8_PER_ROW and weight.data.shape[0] % 16 == 0
+
+
+def linear_unquantized(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Unlike cuBLAS, the skinny kernel fetches its weights while the kernels before it run."""
+    if x.shape[0] <= MAX_SKINNY_ROWS:
+        # The scale is never read. Any tensor will do, and a new one would cost the host time.
+        gemm = Gemm(x[:, None], QuantizedTensor(weight, weight, UNQUANTIZED), bias)
+        if skinny_gemm.supports(gemm):
+            return run_gemm(gemm)
+    return F.linear(x, weight, bias)
+
+
+def linear_float32(x: Tensor, weight: Tensor) -> Tensor:
+    return reduce_partials(linear_partials(x, weight), out_features=weight.shape[0])
