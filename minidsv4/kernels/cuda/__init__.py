@@ -1,1 +1,9 @@
-"""CUDA C++ kernels for Hopper, where Triton was too slow, and their launchers."""
+"""CUDA C++ kernels for Hopper, where Triton was too slow, and their launchers.
+
+Each kernel is a `.cu` file with a launcher of the same name. `compiler.py` builds it on first use,
+and `runtime.py` loads and launches it. Only those two steps need the cuda-bindings package.
+"""
+
+from minidsv4.kernels.cuda import moe_gemm, skinny_gemm, sparse_mla
+
+__all__ = ["moe_gemm", "skinny_gemm", "sparse_mla"]

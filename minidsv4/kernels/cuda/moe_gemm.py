@@ -1,0 +1,50 @@
+"""Launches moe_gemm.cu: many FP8 rows through FP4 experts."""
+
+from torch import Tensor
+
+from minidsv4.kernels.cuda import runtime
+from minidsv4.kernels.cuda.gemm_common import max_row_tiles, swiglu_args
+from minidsv4.kernels.gemm import Gemm
+
+BLOCK_M = 256
+
+
+def run(gemm: Gemm, x_fp8: Tensor, x_scale: Tensor, out: Tensor) -> None:
+    """Fill out: bfloat16 [pairs, N], or [pairs, N / 2] with an activation.
+
+    It takes the routed GEMMs that `skinny_gemm.supports`, if K is a multiple of 128 from 1024 up.
+
+    x_fp8: E4M3 [rows, 1, K], gemm.x with its channels in the order that moe_gemm.cu describes
+    x_scale: float32 [rows, 1, 1]
+    """
+    assert gemm.routing is not None
+    routes = gemm.routing.routes
+    weight = gemm.weight
+    num_experts, capacity = routes.pairs.shape
+    num_x_rows, _, k = x_fp8.shape
+    num_pairs = out.shape[0]
+
+    kernel = runtime.load_kernel(
+        "moe_gemm",
+        BLOCK_M=BLOCK_M,
+        HAS_SWIGLU=gemm.activation is not None,
+        HAS_BIAS=gemm.bias is not None,
+        PAIRS_PER_X_ROW=num_pairs // num_x_rows,
+    )
+    args = (
+        weight.data,
+        weight.scale,
+        weight.max_scale,
+        gemm.bias,
+        weight.data.shape[1],  # n
+        k,
+        x_fp8,
+        x_scale,
+        capacity,
+        out,
+        *swiglu_args(gemm.activation),
+        routes.counts,
+        num_experts,
+        routes.pairs,
+    )
+    kernel.launch((runtime.num_sms(), 1), args, max_row_tiles(num_pairs, num_experts, BLOCK_M))
