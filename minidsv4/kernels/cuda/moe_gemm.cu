@@ -1,159 +1,383 @@
-// Many FP8 rows through FP4 experts, on the FP8 tensor cores.
+// out = activation(x · weightᵀ + bias) for many FP8 rows and a stack of MXFP4 experts, on the FP8
+// tensor cores.
 //
-// A unit of work is 128 weight rows and a tile of up to ROWS input rows; blocks take units in turn. The third warpgroup
-// fetches 128 channels at a time. The other two turn 64 weight rows each into FP8, in registers, by a look-up that also
-// applies the block's scale relative to the row's largest. That is exact unless they are more than 2^14 apart.
-// A lane's 16 bytes are one scale's block, so the caller reorders each 128 inputs as the tensor cores then need them.
+// Tiling. A persistent kernel: the CTAs take tiles of up to BLOCK_M of one expert's rows and
+// BLOCK_N weight rows in turn. One producer warpgroup loads BLOCK_K channels for each pipeline
+// stage, with cp.async because the rows of x are gathered. Two consumer warpgroups take 64 weight
+// rows each. Hopper has no FP4 wgmma, so they convert the weight to FP8 in registers, where it is
+// wgmma's A operand. x is the B operand, so a tile that is not full costs only the 64-row *slices*
+// that it uses, and a large BLOCK_M spreads the cost of the conversion.
 //
-// Set by the caller: GATED; BIASED; how many PAIRS have the same input row. A row has over STAGES * 128 channels.
+// Scales. The conversion is a table look-up that also applies a block's scale relative to the
+// largest of its row. That is exact unless the two are more than 2^14 apart. The row's largest
+// scale, and the scale of the row of x, are applied in the epilogue.
+//
+// The order of K. Lane t of a quad reads the 16 bytes of block t, so that it needs one scale, and
+// gives each wgmma 8 of those channels. So x must come with each 128 channels reordered: channel
+// 32t + 4i + j stands in place 16i + 4t + j, for t < 4, i < 8 and j < 4.
+//
+// The launcher defines BLOCK_M, HAS_SWIGLU, HAS_BIAS and PAIRS_PER_X_ROW.
 
-constexpr int ROWS = 256, STAGES = 5;
+#include "dequantize.cuh"
+#include "gemm_common.cuh"
+#include "pipeline.cuh"
+#include "wgmma.cuh"
 
-struct __align__(16) Unit {
-  int2 target_and_factor[ROWS];
-  u8 exponent[128];  // of each weight row's largest scale
+constexpr int CONSUMER_WARPGROUPS = 2;
+constexpr int CONSUMER_THREADS = CONSUMER_WARPGROUPS * WARPGROUP_SIZE;
+constexpr int NUM_THREADS = CONSUMER_THREADS + WARPGROUP_SIZE;
+constexpr int CONSUMER_REGISTERS = 208;
+constexpr int PRODUCER_REGISTERS = 88;
+
+constexpr int BLOCK_N = CONSUMER_WARPGROUPS * WGMMA_M;
+constexpr int BLOCK_K = SWIZZLE_BYTES;
+constexpr int STAGES = 5;
+constexpr int K_STEPS = BLOCK_K / WGMMA_K_BYTES;  // the wgmmas along K in a stage
+constexpr int SCALE_BLOCK = 32;                   // MXFP4's channels for each scale
+constexpr int SLICE_ROWS = 64;
+constexpr int ACC_PER_SLICE = WGMMA_M * SLICE_ROWS / WARPGROUP_SIZE;
+static_assert(BLOCK_M == 4 * SLICE_ROWS, "a full tile is the widest wgmma");
+
+// A row's largest scale counts as 2^6, the most by which E2M1's 6 still fits E4M3.
+constexpr int TABLE_SHIFT = 6;
+constexpr int TABLE_ROWS = 32;  // the last is all zeros, and stands for all smaller scales too
+
+struct __align__(8) RowInfo {
+  int out_row;
+  float x_scale;
 };
 
-struct Memory {
-  u8 inputs[STAGES][ROWS * 128], weights[STAGES][128][64], scales[STAGES][128][4];
-  Unit units[2];
-  uint2 table[32];  // E2M1's magnitudes times 2^(6 - i), in E4M3
-  Ring<STAGES> ring;
-  int tiles, padding;
-};  // then the list of tiles
+// What the producer hands to the consumers once for each tile.
+struct __align__(16) TileInfo {
+  RowInfo rows[BLOCK_M];
+  u8 max_scales[BLOCK_N];  // E8M0
+};
 
-DEVICE void to_e4m3(u32 word, uint2 table, u32& low, u32& high) {
-  const u32 magnitudes = word & 0x77777777;
-  low = permute(table.x, table.y, magnitudes) | permute(word << 4, word, 0x5140) & 0x80808080;
-  high = permute(table.x, table.y, magnitudes >> 16) | permute(word << 4, word, 0x7362) & 0x80808080;
+// The list of row tiles follows it in shared memory.
+struct SharedStorage {
+  u8 x[STAGES][BLOCK_M * BLOCK_K];  // swizzled
+  u8 weight[STAGES][BLOCK_N][BLOCK_K / 2];
+  u8 scales[STAGES][BLOCK_N][BLOCK_K / SCALE_BLOCK];
+  // Tiles use these in turn. They need no barrier, because a tile has more k tiles than there are
+  // stages: by the time that the producer has loaded it, the consumers have left the one before.
+  TileInfo tile_infos[2];
+  uint2 e4m3_table[TABLE_ROWS];  // row i has E2M1's eight magnitudes times 2^(TABLE_SHIFT - i)
+  Pipeline<STAGES> pipeline;
+  int num_row_tiles;
+};
+
+EXPORT_TO_HOST(num_threads, NUM_THREADS);
+EXPORT_TO_HOST(shared_bytes, sizeof(SharedStorage));
+EXPORT_TO_HOST(shared_bytes_per_tile, sizeof(RowTile));
+
+// Producer and consumers walk through the same tiles in the same order.
+struct TileScheduler {
+  SharedStorage& smem;
+  const RowTile* row_tiles;
+  int num_n_tiles;
+  int num_k_tiles;
+
+  // Calls visit(row tile, first weight row, tile info, first pipeline iteration) for each of this
+  // CTA's tiles.
+  template <class Visitor>
+  DEVICE void for_each_tile(Visitor visit) const {
+    int wave = 0;
+    for (int index = blockIdx.x; index < smem.num_row_tiles * num_n_tiles; index += gridDim.x) {
+      visit(row_tiles[index / num_n_tiles], index % num_n_tiles * BLOCK_N,
+            smem.tile_infos[wave % 2], wave * num_k_tiles);
+      wave++;
+    }
+  }
+};
+
+// For one warpgroup. Each thread writes two magnitudes: (0, 0.5), (1, 1.5), (2, 3) or (4, 6).
+DEVICE void fill_e4m3_table(SharedStorage& smem, int thread) {
+  static_assert(sizeof(smem.e4m3_table) == 2 * WARPGROUP_SIZE);
+  const int code = thread % 4 * 2;
+  const float factor = pow2_float(EXPONENT_BIAS + TABLE_SHIFT - thread / 4);
+  const float even = code ? 1 << (code / 2 - 1) : 0;
+  const float odd = code ? 1.5f * even : 0.5f;
+  ((u16*)smem.e4m3_table)[thread] = cvt_e4m3x2(even * factor, odd * factor);
 }
 
-// One unit, of whose input rows the first 64 * PARTS are computed.
-template <int PARTS>
-DEVICE void compute(Memory& m, const Unit& unit, int item, int chunks, int held, u8* out, int outputs, int first_output,
-                    Gating gating, const u32* bias) {
-  // A lane has two adjacent weight rows, and two input rows in every eight.
-  const int row = threadIdx.x / 4 * 2, t = threadIdx.x % 4;
-  float sums[32 * PARTS] = {};
-  m.ring.wait_for(item);
-  const int exponent[] = {unit.exponent[row], unit.exponent[row + 1]};
-  // While one warpgroup converts, the other keeps the tensor cores busy. Converting ahead is unsafe: the assembler
-  // would reuse the registers that a running product still reads.
-  for (const int end = item + chunks; item < end; item++) {
-    const int stage = (u32)item % STAGES;
-    m.ring.wait_for(item);
-    u32 a[4][4];
-    UNROLL for (int r = 0; r < 2; r++) {
-      const uint4 bytes = ((const uint4*)m.weights[stage][row + r])[t];
-      const uint2 table = m.table[min(exponent[r] - m.scales[stage][row + r][t], 31)];
-      const u32 words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
-      UNROLL for (int step = 0; step < 4; step++) to_e4m3(words[step], table, a[step][r], a[step][2 + r]);
+// Eight E2M1 codes to E4M3, by one row of the table: the first four to `low`, the rest to `high`.
+DEVICE void e2m1x8_to_e4m3(u32 codes, uint2 table, u32& low, u32& high) {
+  // Without its sign, a code is a prmt selector into the table's eight bytes.
+  const u32 magnitudes = codes & 0x77777777;
+  // The odd codes' signs are the top bits of their bytes, and the even codes' are after a shift.
+  // The second prmt interleaves the two.
+  constexpr u32 SIGNS = 0x80808080;
+  low = prmt(table.x, table.y, magnitudes) | (prmt(codes << 4, codes, 0x5140) & SIGNS);
+  high = prmt(table.x, table.y, magnitudes >> 16) | (prmt(codes << 4, codes, 0x7362) & SIGNS);
+}
+
+// Converts the thread's block of weight rows `weight_row` and the next, for each wgmma of a stage.
+DEVICE void load_weight_fragments(u32 (&fragments)[K_STEPS][4], const SharedStorage& smem,
+                                  int stage, int weight_row, int t, const int (&max_scales)[2]) {
+  PRAGMA_UNROLL
+  for (int r = 0; r < 2; r++) {
+    const uint4 packed = ((const uint4*)smem.weight[stage][weight_row + r])[t];
+    const int below_max = max_scales[r] - smem.scales[stage][weight_row + r][t];
+    const uint2 table = smem.e4m3_table[min(below_max, TABLE_ROWS - 1)];
+    const u32 words[] = {packed.x, packed.y, packed.z, packed.w};
+    PRAGMA_UNROLL
+    for (int step = 0; step < K_STEPS; step++) {
+      e2m1x8_to_e4m3(words[step], table, fragments[step][r], fragments[step][2 + r]);
     }
-    UNROLL for (int i = 0; i < 16; i++) asm volatile("" : "+r"(a[i / 4][i % 4]));
-    const i64 inputs = tile_descriptor(m.inputs[stage]);
-    show_to_tensor_cores(), pin(sums), open_products();
-    UNROLL for (int step = 0; step < 4; step++) {
-      const u32* w = a[step];
-      if constexpr (PARTS == 4)
-        asm volatile("wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 {" OPERANDS128 "},"
-                     "{%128,%129,%130,%131}, %132, 1, 1, 1;"
-                     : SUMS128(sums) : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(inputs + 2 * step));
-      else UNROLL for (int part = 0; part < PARTS; part++)
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" OPERANDS32 "},"
-                     "{%32,%33,%34,%35}, %36, 1, 1, 1;"
-                     : SUMS32(sums, 32 * part)
-                     : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(inputs + 512 * part + 2 * step));
-    }
-    wait_for_products(), pin(sums);
-    m.ring.release(item);
   }
-  const float scale[] = {__int_as_float(exponent[0] << 23) / 64, __int_as_float(exponent[1] << 23) / 64};
-  const float2 offset = floats_of(BIASED ? bias[(first_output + row) / 2] : 0);
-  // Each two adjacent outputs give one value through SwiGLU, or else a pair.
-  constexpr int BYTES = GATED ? 2 : 4;
-  out += (first_output + row) / 2 * BYTES;
-  UNROLL for (int i = 0; i < 16 * PARTS; i++) {
-    const int input = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-    const int2 own = (unit.target_and_factor + 2 * t)[input];
-    const float factor = __int_as_float(own.y);
-    const float first = sums[at] * scale[0] * factor + offset.x, second = sums[at + 2] * scale[1] * factor + offset.y;
-    const u32 result = GATED ? pair_of(swiglu(first, second, gating), 0) : pair_of(first, second);
-    const u8* place = out + (i64)own.x * (outputs / 2 * BYTES);
-    // As a branch, each of these would hold up the next.
-    if (GATED) asm("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p st.global.u16 [%0], %1; }"
-                   ::"l"(place), "r"(result), "r"(input), "r"(held - 2 * t));
-    else asm("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p st.global.u32 [%0], %1; }"
-             ::"l"(place), "r"(result), "r"(input), "r"(held - 2 * t));
+  // This keeps the compiler from moving any of the conversion in between the wgmmas.
+  PRAGMA_UNROLL
+  for (int i = 0; i < K_STEPS * 4; i++) {
+    asm volatile("" : "+r"(fragments[i / 4][i % 4]));
   }
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) experts(
-    const u8* weights, const u8* scales, const u8* exponents, const u32* biases, int outputs, int inputs,
-    const u8* x, const float* x_scales, int rows,
-    u8* out, float limit, float slope, float shift, const int* count, int experts, const int* pairs) {
-  extern __shared__ __align__(1024) u8 memory[];
-  Memory& m = *(Memory*)memory;
-  Tile* tiles = (Tile*)(memory + sizeof(Memory));
-  const int thread = threadIdx.x % 128, group = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  const int columns = outputs / 128, chunks = inputs / 128;
-
-  if (threadIdx.x == 256) m.ring.set_up(128, 8);
-  if (group == 1) {
-    const int code = thread % 4 * 2;
-    const float unit = __int_as_float((127 + 6 - thread / 4) << 23), even = code ? 1 << (code / 2 - 1) : 0;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-        : "=h"(((u16*)m.table)[thread]) : "f"((code ? 1.5f * even : 0.5f) * unit), "f"(even * unit));
+// Adds one stage's products, and waits for them.
+template <int SLICES>
+DEVICE void wgmma_stage(float (&acc)[SLICES * ACC_PER_SLICE], const u32 (&weight)[K_STEPS][4],
+                        const u8* x_tile) {
+  const i64 x = make_descriptor(x_tile);
+  fence_proxy_async();
+  fence_accumulator(acc);
+  wgmma_fence();
+  PRAGMA_UNROLL
+  for (int step = 0; step < K_STEPS; step++) {
+    if constexpr (SLICES * SLICE_ROWS == BLOCK_M) {
+      wgmma_m64n256k32_e4m3_rs(acc, weight[step], advance_descriptor(x, step * WGMMA_K_BYTES));
+    } else {
+      PRAGMA_UNROLL
+      for (int slice = 0; slice < SLICES; slice++) {
+        const i64 x_slice = advance_descriptor(x, slice * SLICE_ROWS * BLOCK_K);
+        wgmma_m64n64k32_e4m3_rs(acc + slice * ACC_PER_SLICE, weight[step],
+                                advance_descriptor(x_slice, step * WGMMA_K_BYTES));
+      }
+    }
   }
-  wait_for_previous_kernel();
-  if (threadIdx.x < 32) list_tiles<ROWS>(count, experts, tiles, m.tiles);
+  wgmma_commit_and_wait();
+  fence_accumulator(acc);
+}
+
+// Where a tile's results go, and what happens to them on the way.
+struct Output {
+  u8* out;
+  int n;
+  int first_n;
+  int num_rows;
+  SwiGLU swiglu;
+  const bf16x2* bias;  // the expert's
+};
+
+// Applies the scales, the bias and the activation, and stores straight from the registers.
+template <int SLICES>
+DEVICE void epilogue(const float (&acc)[SLICES * ACC_PER_SLICE], const TileInfo& info,
+                     const Output& output, int weight_row, int t, const int (&max_scales)[2]) {
+  const float scales[] = {pow2_float(max_scales[0]) / (1 << TABLE_SHIFT),
+                          pow2_float(max_scales[1]) / (1 << TABLE_SHIFT)};
+  const int column_pair = (output.first_n + weight_row) / 2;
+  const float2 bias = bf16x2_to_float2(HAS_BIAS ? output.bias[column_pair] : 0);
+  // Two adjacent columns give one bfloat16 through SwiGLU, or else two.
+  constexpr int PAIR_BYTES = HAS_SWIGLU ? sizeof(bf16) : sizeof(bf16x2);
+  u8* out_column = output.out + column_pair * PAIR_BYTES;
+
+  PRAGMA_UNROLL
+  for (int j = 0; j < SLICES * ACC_PER_SLICE / 2; j++) {
+    // acc[i] and acc[i + 2] are the thread's two weight rows, for the tile's row 2t + row_offset.
+    const int i = j / 2 * 4 + j % 2;
+    const int row_offset = acc_column(i);
+    const RowInfo row = (info.rows + 2 * t)[row_offset];
+    const float first = acc[i] * scales[0] * row.x_scale + bias.x;
+    const float second = acc[i + 2] * scales[1] * row.x_scale + bias.y;
+    const bf16x2 result =
+        HAS_SWIGLU ? cvt_bf16x2(output.swiglu(first, second), 0) : cvt_bf16x2(first, second);
+    u8* dst = out_column + (i64)row.out_row * (output.n / 2 * PAIR_BYTES);
+    // Behind a branch, each store would hold up the next.
+    st_global_if_less<PAIR_BYTES>(dst, result, row_offset, output.num_rows - 2 * t);
+  }
+}
+
+// One tile, of whose rows the first SLICES * SLICE_ROWS are computed.
+template <int SLICES>
+DEVICE void consume_tile(SharedStorage& smem, const TileInfo& info, int first_iteration,
+                         int num_k_tiles, const Output& output) {
+  // The thread's two rows of A are adjacent weight rows, so that it has a gate and its up.
+  const int weight_row = threadIdx.x / 4 * 2;
+  const int t = threadIdx.x % 4;
+  float acc[SLICES * ACC_PER_SLICE] = {};
+
+  // The largest scales arrive with the tile's first stage.
+  smem.pipeline.consumer_wait(first_iteration);
+  const int max_scales[] = {info.max_scales[weight_row], info.max_scales[weight_row + 1]};
+
+  // While one warpgroup converts, the other keeps the tensor cores busy. Converting ahead is
+  // unsafe: the assembler would reuse the registers that a running wgmma still reads.
+  const int end_iteration = first_iteration + num_k_tiles;
+  for (int iteration = first_iteration; iteration < end_iteration; iteration++) {
+    const int stage = smem.pipeline.stage(iteration);
+    smem.pipeline.consumer_wait(iteration);
+    u32 weight[K_STEPS][4];
+    load_weight_fragments(weight, smem, stage, weight_row, t, max_scales);
+    wgmma_stage<SLICES>(acc, weight, smem.x[stage]);
+    smem.pipeline.consumer_release(iteration);
+  }
+  epilogue<SLICES>(acc, info, output, weight_row, t, max_scales);
+}
+
+DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler, const bf16x2* bias,
+                     u8* out, int n, SwiGLU swiglu) {
+  scheduler.for_each_tile([&](RowTile tile, int first_n, const TileInfo& info, int iteration) {
+    const int num_slices = warp_uniform((tile.num_rows + SLICE_ROWS - 1) / SLICE_ROWS);
+    const Output output = {out, n, first_n, tile.num_rows, swiglu, bias + tile.expert * n / 2};
+    if (num_slices == 1) {
+      consume_tile<1>(smem, info, iteration, scheduler.num_k_tiles, output);
+    } else if (num_slices == 2) {
+      consume_tile<2>(smem, info, iteration, scheduler.num_k_tiles, output);
+    } else if (num_slices == 3) {
+      consume_tile<3>(smem, info, iteration, scheduler.num_k_tiles, output);
+    } else {
+      consume_tile<4>(smem, info, iteration, scheduler.num_k_tiles, output);
+    }
+  });
+}
+
+// In one *pass*, each producer thread copies one chunk.
+constexpr int X_CHUNKS = BLOCK_K / CHUNK_BYTES;  // of a row in a stage
+constexpr int X_ROWS_PER_PASS = WARPGROUP_SIZE / X_CHUNKS;
+constexpr int X_PASSES = BLOCK_M / X_ROWS_PER_PASS;
+constexpr int WEIGHT_CHUNKS = BLOCK_K / 2 / CHUNK_BYTES;
+constexpr int WEIGHT_ROWS_PER_PASS = WARPGROUP_SIZE / WEIGHT_CHUNKS;
+constexpr int WEIGHT_PASSES = BLOCK_N / WEIGHT_ROWS_PER_PASS;
+
+// Where a producer thread's copies of a tile's first k tile come from.
+struct CopySources {
+  const u8* weight;  // in the first pass
+  const u8* scales;  // the thread has one weight row's
+  const u8* x;
+  u32 x_offsets[X_PASSES];
+};
+
+DEVICE void load_stage(SharedStorage& smem, int iteration, const CopySources& src, int k_tile,
+                       int k, int num_rows, int thread) {
+  const int stage = smem.pipeline.stage(iteration);
+  smem.pipeline.producer_acquire(iteration);
+  PRAGMA_UNROLL
+  for (int pass = 0; pass < WEIGHT_PASSES; pass++) {
+    cp_async_cg(smem.weight[stage][WEIGHT_ROWS_PER_PASS * pass] + thread * CHUNK_BYTES,
+                src.weight + (WEIGHT_ROWS_PER_PASS / 2 * pass * k + BLOCK_K / 2 * k_tile));
+  }
+  constexpr int SCALE_BYTES = BLOCK_K / SCALE_BLOCK;
+  cp_async_ca<SCALE_BYTES>(smem.scales[stage][thread], src.scales + SCALE_BYTES * k_tile);
+  PRAGMA_UNROLL
+  for (int pass = 0; pass < X_PASSES; pass++) {
+    u8* first_pass_dst = smem.x[stage] + swizzled_offset(thread / X_CHUNKS, thread % X_CHUNKS);
+    cp_async_cg(first_pass_dst + pass * X_ROWS_PER_PASS * BLOCK_K,
+                src.x + BLOCK_K * k_tile + src.x_offsets[pass], X_ROWS_PER_PASS * pass < num_rows);
+  }
+  smem.pipeline.producer_commit_cp_async(iteration);
+}
+
+DEVICE void producer(SharedStorage& smem, const TileScheduler& scheduler, const u8* weight,
+                     const u8* scales, const u8* max_scales, int n, int k, const u8* x,
+                     const float* x_scales, int capacity, const int* pairs, int thread) {
+  scheduler.for_each_tile([&](RowTile tile, int first_n, TileInfo& info, int iteration) {
+    const i64 first_row = (i64)tile.expert * n + first_n;
+    const int* tile_pairs = pairs + (i64)tile.expert * capacity + tile.first_row;
+    // Rows past the tile's end repeat its last.
+    auto pair_of = [&](int row) { return tile_pairs[min(row, tile.num_rows - 1)]; };
+
+    CopySources src;
+    src.weight = weight + (first_row + thread / WEIGHT_CHUNKS) * (k / 2) +
+                 thread % WEIGHT_CHUNKS * CHUNK_BYTES;
+    src.scales = scales + (first_row + thread) * (k / SCALE_BLOCK);
+    src.x = x;
+
+    // All loads are issued before any is used, so that their latencies overlap.
+    u32 x_pairs[X_PASSES];
+    PRAGMA_UNROLL
+    for (int pass = 0; pass < X_PASSES; pass++) {
+      x_pairs[pass] = pair_of(X_ROWS_PER_PASS * pass + thread / X_CHUNKS);
+    }
+    constexpr int ROWS_PER_THREAD = BLOCK_M / WARPGROUP_SIZE;
+    RowInfo rows[ROWS_PER_THREAD];
+    PRAGMA_UNROLL
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      rows[i].out_row = pair_of(thread + WARPGROUP_SIZE * i);
+    }
+    PRAGMA_UNROLL
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      rows[i].x_scale = x_scales[rows[i].out_row / PAIRS_PER_X_ROW];
+    }
+    PRAGMA_UNROLL
+    for (int pass = 0; pass < X_PASSES; pass++) {
+      src.x_offsets[pass] = x_pairs[pass] / PAIRS_PER_X_ROW * k + thread % X_CHUNKS * CHUNK_BYTES;
+    }
+
+    if (thread < BLOCK_N / CHUNK_BYTES) {
+      cp_async_cg(info.max_scales + CHUNK_BYTES * thread,
+                  max_scales + first_row + CHUNK_BYTES * thread);
+    }
+    // Only the epilogue needs `rows`, so the first stages do not wait for their loads. The arrivals
+    // of the later stages publish them.
+    constexpr int EARLY_K_TILES = STAGES - 1;
+    for (int k_tile = 0; k_tile < EARLY_K_TILES; k_tile++) {
+      load_stage(smem, iteration + k_tile, src, k_tile, k, tile.num_rows, thread);
+    }
+    PRAGMA_UNROLL
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      info.rows[thread + WARPGROUP_SIZE * i] = rows[i];
+    }
+    __threadfence_block();
+    for (int k_tile = EARLY_K_TILES; k_tile < scheduler.num_k_tiles; k_tile++) {
+      load_stage(smem, iteration + k_tile, src, k_tile, k, tile.num_rows, thread);
+    }
+  });
+  griddepcontrol_launch_dependents();
+  cp_async_wait_all();
+}
+
+extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) moe_gemm(
+    const u8* weight,      // E2M1 [num_experts, n, k]
+    const u8* scales,      // E8M0 [num_experts, n, k / SCALE_BLOCK]
+    const u8* max_scales,  // E8M0 [num_experts, n] the largest of each row
+    const bf16x2* bias,    // bfloat16 [num_experts, n], if HAS_BIAS
+    int n,                 // a multiple of BLOCK_N
+    int k,                 // a multiple of BLOCK_K, and more than STAGES * BLOCK_K
+    const u8* x,           // E4M3 [pairs / PAIRS_PER_X_ROW, k], reordered
+    const float* x_scales,  // one for each row of x
+    int capacity,
+    u8* out,      // bfloat16 [pairs, n], or [pairs, n / 2] if HAS_SWIGLU
+    float limit,  // of SwiGLU, like the next two
+    float alpha,
+    float up_shift,
+    const int* counts,  // [num_experts] the pairs that each has
+    int num_experts,
+    const int* pairs  // [num_experts, capacity] those pairs, each a row of out
+) {
+  extern __shared__ __align__(1024) u8 shared_memory[];
+  SharedStorage& smem = *(SharedStorage*)shared_memory;
+  RowTile* row_tiles = (RowTile*)(shared_memory + sizeof(SharedStorage));
+  const int thread = threadIdx.x % WARPGROUP_SIZE;
+  const int warpgroup = warp_uniform(threadIdx.x / WARPGROUP_SIZE);
+  const TileScheduler scheduler = {smem, row_tiles, n / BLOCK_N, k / BLOCK_K};
+
+  // Each warpgroup does one part of the set-up.
+  if (threadIdx.x == CONSUMER_THREADS) {
+    smem.pipeline.init(WARPGROUP_SIZE, CONSUMER_THREADS / WARP_SIZE);
+  }
+  if (warpgroup == 1) {
+    fill_e4m3_table(smem, thread);
+  }
+  griddepcontrol_wait();
+  if (threadIdx.x < WARP_SIZE) {
+    list_row_tiles<BLOCK_M>(counts, num_experts, row_tiles, smem.num_row_tiles);
+  }
   __syncthreads();
 
-  auto for_each_unit = [&](auto work) {
-    for (int index = blockIdx.x, turn = 0; index < m.tiles * columns; index += gridDim.x, turn++)
-      work(tiles[index / columns], index % columns * 128, m.units[turn % 2], turn * chunks);
-  };
-  if (group < 2) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
-    return for_each_unit([&](Tile tile, int first_output, const Unit& unit, int item) {
-      const int parts = __shfl_sync(~0u, (tile.held + 63) / 64, 0);
-      const Gating gating = {limit, slope, shift};
-      const u32* bias = biases + tile.expert * outputs / 2;
-      if (parts == 1) compute<1>(m, unit, item, chunks, tile.held, out, outputs, first_output, gating, bias);
-      else if (parts == 2) compute<2>(m, unit, item, chunks, tile.held, out, outputs, first_output, gating, bias);
-      else if (parts == 3) compute<3>(m, unit, item, chunks, tile.held, out, outputs, first_output, gating, bias);
-      else compute<4>(m, unit, item, chunks, tile.held, out, outputs, first_output, gating, bias);
-    });
+  if (warpgroup < CONSUMER_WARPGROUPS) {
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
+    consumer(smem, scheduler, bias, out, n, {limit, alpha, up_shift});
+  } else {
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    producer(smem, scheduler, weight, scales, max_scales, n, k, x, x_scales, capacity, pairs,
+             thread);
   }
-
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
-  for_each_unit([&](Tile tile, int first_output, Unit& unit, int item) {
-    const i64 first_row = (i64)tile.expert * outputs + first_output;
-    const int* targets = pairs + (i64)tile.expert * rows + tile.first;
-    const u8* own_weights = weights + (first_row + thread / 4) * (inputs / 2) + thread % 4 * 16;
-    const u8* own_scales = scales + (first_row + thread) * (inputs / 32);
-    u32 sources[ROWS / 16];
-    UNROLL for (int i = 0; i < ROWS / 16; i++) sources[i] = targets[min(16 * i + thread / 8, tile.held - 1)];
-    int2 results[2];  // needed only at the unit's end, so nothing waits for them now
-    UNROLL for (int i = 0; i < 2; i++) results[i].x = targets[min(thread + 128 * i, tile.held - 1)];
-    UNROLL for (int i = 0; i < 2; i++) results[i].y = __float_as_int(x_scales[results[i].x / PAIRS]);
-    UNROLL for (int i = 0; i < ROWS / 16; i++) sources[i] = sources[i] / PAIRS * inputs + thread % 8 * 16;
-    auto fetch = [&](int chunk) {
-      const int stage = (u32)(item + chunk) % STAGES;
-      m.ring.wait_for_room(item + chunk);
-      UNROLL for (int i = 0; i < 4; i++)
-        copy16(m.weights[stage][32 * i] + thread * 16, own_weights + (16 * i * inputs + 64 * chunk));
-      copy_few<4>(m.scales[stage][thread], own_scales + 4 * chunk);
-      UNROLL for (int i = 0; i < ROWS / 16; i++)
-        copy16(m.inputs[stage] + tile_offset(thread / 8, thread % 8) + i * 16 * 128, x + 128 * chunk + sources[i],
-               16 * i < tile.held);
-      m.ring.arrive_after_copies(item + chunk);
-    };
-    if (thread < 8) copy16(unit.exponent + 16 * thread, exponents + first_row + 16 * thread);
-    for (int chunk = 0; chunk < 4; chunk++) fetch(chunk);
-    UNROLL for (int i = 0; i < 2; i++) unit.target_and_factor[thread + 128 * i] = results[i];
-    __threadfence_block();
-    for (int chunk = 4; chunk < chunks; chunk++) fetch(chunk);
-  });
-  let_next_kernel_start();
-  wait_for_copies();
 }

@@ -46,7 +46,9 @@ class Kernel:
 
         # A kernel must opt in to more than 48 KiB of shared memory.
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        max_shared_bytes = torch.cuda.get_device_properties().shared_memory_per_block_optin
+        limit = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        device = checked(driver.cuCtxGetDevice())
+        max_shared_bytes = checked(driver.cuDeviceGetAttribute(limit, device))
         checked(driver.cuFuncSetAttribute(self.function, attribute, max_shared_bytes))
 
         attribute_ids = driver.CUlaunchAttributeID
