@@ -1,8 +1,14 @@
+import os
+
 import pytest
 import torch
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "kernel_helpers")
 torch.set_num_threads(1)
+
+# Without a GPU the kernels run in Triton's interpreter. Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(items):

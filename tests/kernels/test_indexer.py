@@ -2,112 +2,136 @@ from unittest import mock
 
 import pytest
 import torch
-from twins import (
+from kernel_helpers import (
     DEVICE,
     RELEASE,
     TINY,
     assert_agree,
-    both,
     both_sizes,
     gpu,
-    kernels,
-    packed,
     poison,
+    quantized,
     randint,
     randn,
-    shuffled_pages,
+    run_both,
+    shuffled_page_table,
+    use_kernels,
 )
 
-from minidsv4.kernels import indexer
-from minidsv4.kernels.formats import INDEX, PLAIN
-from minidsv4.kernels.indexer import Candidates, best, block_scores, score, select
+from minidsv4.kernels.ops import indexer
+from minidsv4.kernels.ops.indexer import (
+    Candidates,
+    block_scores,
+    empty_candidates,
+    index_scores,
+    select_topk,
+    topk_entries,
+)
+from minidsv4.kernels.ops.quantization import INDEX_FORMAT, UNQUANTIZED
+from minidsv4.kernels.sizes import cdiv
 
-PAGE = 8
+PAGE_SIZE = 8
 
 
-def inputs(s, request, longest, format=INDEX):
-    pages = shuffled_pages(torch.tensor(request, device=DEVICE), -(-longest // PAGE), PAGE)
-    keys = packed(randn((int(pages.table.max()) + 1) * PAGE, s.index_head), format, s.dtype)
-    poison(keys, slice(PAGE))
-    queries = packed(randn(len(request), s.index_heads, s.index_head), format, s.dtype)
-    return randn(len(request), s.index_heads), queries, keys, pages
+def indexer_inputs(sizes, requests, max_entries, format=INDEX_FORMAT):
+    """q, the head weights, the keys and their page table. The sink holds NaN."""
+    request_indices = torch.tensor(requests, device=DEVICE)
+    page_table = shuffled_page_table(request_indices, cdiv(max_entries, PAGE_SIZE), PAGE_SIZE)
+    num_slots = (int(page_table.pages.max()) + 1) * PAGE_SIZE
+    keys = quantized(randn(num_slots, sizes.index_head_dim), format, sizes.dtype)
+    poison(keys, slice(PAGE_SIZE))
+    q = quantized(
+        randn(len(requests), sizes.index_heads, sizes.index_head_dim), format, sizes.dtype
+    )
+    return q, randn(len(requests), sizes.index_heads), keys, page_table
 
 
 @both_sizes
-@pytest.mark.parametrize("format", [INDEX, PLAIN], ids=["rounded", "plain"])
-@pytest.mark.parametrize("way", ["rows", "runs", "candidates"])
-def test_score(s, format, way):
-    arguments, count = inputs(s, [2, 1, 1, 1, 1, 1, 3, 3, 0], 200, format), randint(1, 200, 9)
-    among = None
-    if way == "candidates":
-        count, blocks = randint(1, 80, 9), randn(9, 50).argsort(1)[:, :20].sort().values.int()
-        among = Candidates(blocks, 4, count)
+@pytest.mark.parametrize("format", [INDEX_FORMAT, UNQUANTIZED], ids=["fp4", "unquantized"])
+@pytest.mark.parametrize("case", ["decode", "prefill", "candidates"])
+def test_index_scores(sizes, format, case):
+    inputs = indexer_inputs(sizes, [2, 1, 1, 1, 1, 1, 3, 3, 0], 200, format)
+    counts = randint(1, 200, 9)
+    candidates = None
+    if case == "candidates":
+        counts = randint(1, 80, 9)
+        block_ids = randn(9, 50).argsort(1)[:, :20].sort().values.int()
+        candidates = Candidates(block_ids, 4, counts)
 
-    def scored(out):
-        score(*arguments, count, among, out, way == "runs")
-        return out.masked_fill(torch.arange(256, device=DEVICE) >= count[:, None], 0)
+    def defined_scores(scores):
+        index_scores(*inputs, counts, candidates, scores, is_prefill=case == "prefill")
+        return scores.masked_fill(torch.arange(256, device=DEVICE) >= counts[:, None], 0)
 
-    assert_agree(*both(scored, lambda: randn(9, 256)))
+    assert_agree(*run_both(defined_scores, lambda: randn(9, 256)))
 
 
-def chosen(scores, count, most):
-    out = torch.full((len(scores), most), -7, dtype=torch.int32, device=DEVICE)
-    best(scores, count, None, out)
+def topk_of(scores, counts, k):
+    out = torch.full((len(scores), k), -7, dtype=torch.int32, device=DEVICE)
+    topk_entries(scores, counts, None, out)
     return out
 
 
 @pytest.mark.parametrize(
-    ("width", "most"), [(256, 6), gpu(1024, 512), gpu(70016, 512), gpu(20000, 2048)]
+    ("num_columns", "k"), [(256, 6), gpu(1024, 512), gpu(70016, 512), gpu(20000, 2048)]
 )
-def test_best_is_valid_and_stable_under_ties(width, most):
-    scores = randn(9, width)
-    scores[1], scores[2], scores[3] = 0, -torch.inf, (scores[3] * 2).round()
-    scores[4], scores[5] = scores[4].clamp(max=0) * (scores[5] > 0), scores[5].sort().values
-    count = torch.tensor([width] * 6 + [0, most - 1, width // 3], device=DEVICE)
-    scores[8, width // 3 :] = torch.nan
-    actual, expected = both(chosen, scores, count, most)
+def test_topk_entries_are_valid_and_stable_under_ties(num_columns, k):
+    scores = randn(9, num_columns)
+    scores[1] = 0
+    scores[2] = -torch.inf
+    scores[3] = (scores[3] * 2).round()
+    scores[4] = scores[4].clamp(max=0) * (scores[5] > 0)  # zeros of both signs
+    scores[5] = scores[5].sort().values
+    scores[8, num_columns // 3 :] = torch.nan
+    counts = torch.tensor([num_columns] * 6 + [0, k - 1, num_columns // 3], device=DEVICE)
+
+    actual, expected = run_both(topk_of, scores, counts, k)
     assert torch.equal(actual, expected)
-    assert actual[1].tolist() == actual[2].tolist() == list(range(most))
-    with kernels():
-        assert torch.equal(chosen(scores[3:4], count[3:4], most), actual[3:4])
+    assert actual[1].tolist() == actual[2].tolist() == list(range(k))
+    with use_kernels():
+        assert torch.equal(topk_of(scores[3:4], counts[3:4], k), actual[3:4])
 
 
 def test_block_scores():
-    count = torch.tensor([1, 4, 5, 1100], device=DEVICE)
-    actual, expected = both(block_scores, randn(4, 1152), count, 4)
-    for row, blocks in enumerate([1, 1, 2, 275]):
-        assert torch.equal(actual[row, :blocks], expected[row, :blocks])
+    counts = torch.tensor([1, 4, 5, 1100], device=DEVICE)
+    actual, expected = run_both(block_scores, randn(4, 1152), counts, 4)
+    for row, num_blocks in enumerate([1, 1, 2, 275]):
+        assert torch.equal(actual[row, :num_blocks], expected[row, :num_blocks])
 
 
 @pytest.mark.parametrize(
-    ("s", "longest", "most", "forms"), [(TINY, 90, 6, (4, 4)), gpu(RELEASE, 30000, 512, (2048, 8))]
+    ("sizes", "max_visible", "k", "max_blocks", "block_size"),
+    [(TINY, 90, 6, 4, 4), gpu(RELEASE, 30000, 512, 2048, 8)],
 )
-def test_selection_is_the_same_in_any_slices_of_rows(s, longest, most, forms):
-    weights, *rest = inputs(s, [1] * 11 + [2] * 9, longest)
-    weights, visible = (weights * 4).round(), randint(0, longest, 20)  # so that every sum is exact
+def test_selection_is_the_same_in_any_chunks_of_rows(sizes, max_visible, k, max_blocks, block_size):
+    q, head_weights, keys, page_table = indexer_inputs(sizes, [1] * 11 + [2] * 9, max_visible)
+    head_weights = (head_weights * 4).round()  # so that every sum is exact
+    num_visible = randint(0, max_visible, 20)
 
-    def selected(workspace):
-        with mock.patch.object(indexer, "WORKSPACE", workspace):
-            first, candidates = select(weights, *rest, visible, longest, most, None, forms)
-            second, _ = select(-weights, *rest, visible, longest, most, candidates, None)
-        return torch.cat([first, candidates.blocks, second], 1)
+    def select_twice(max_scores):
+        candidates = empty_candidates(num_visible, max_blocks, block_size)
+        context = keys, page_table, num_visible, max_visible, k
+        with mock.patch.object(indexer, "MAX_SCORES", max_scores):
+            first = select_topk(q, head_weights, *context, new_candidates=candidates)
+            second = select_topk(q, -head_weights, *context, candidates=candidates)
+        return torch.cat([first, candidates.block_ids, second], 1)
 
-    actual, expected = both(selected, iter([1, indexer.WORKSPACE]).__next__)
+    with use_kernels():
+        actual = select_twice(max_scores=1)
+    with use_kernels(False):
+        expected = select_twice(indexer.MAX_SCORES)
     assert torch.equal(actual, expected)
 
 
 @pytest.mark.gpu
 def test_temporary_memory_stays_flat_as_the_context_grows():
     peaks = []
-    for longest in (1 << 15, 1 << 18):
-        arguments, visible = (
-            inputs(RELEASE, [1] * 4096, longest),
-            randint(longest - 9, longest, 4096),
-        )
+    for max_visible in (1 << 15, 1 << 18):
+        inputs = indexer_inputs(RELEASE, [1] * 4096, max_visible)
+        num_visible = randint(max_visible - 9, max_visible, 4096)
+        candidates = empty_candidates(num_visible, 2048, 8)
+        # Requested bytes leave out the allocator's rounding.
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()[
-            "requested_bytes.all.current"
-        ]  # without the allocator's own rounding
-        select(*arguments, visible, longest, 512, None, (2048, 8))
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        select_topk(*inputs, num_visible, max_visible, 512, new_candidates=candidates)
         peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     assert peaks[1] <= peaks[0]

@@ -1,81 +1,101 @@
 """Offsets beyond 2^31 bytes, and elements, through every kernel that takes a slot."""
 
-import pkgutil
-
 import pytest
 import torch
-from twins import BF16, RELEASE, assert_agree, packed, randn
+from kernel_helpers import BF16, DEVICE, RELEASE, assert_agree, load_backend, randn
 
 from minidsv4.attention import BACKENDS
-from minidsv4.attention.base import Context, Reads
-from minidsv4.kernels.formats import COMPRESSED, INDEX, TAILED, WINDOW, Packed
-from minidsv4.kernels.indexer import score
-from minidsv4.kernels.paging import PageMap, lookup
-from minidsv4.kernels.vectors import read, write, write_heads
+from minidsv4.batch import BatchShape
+from minidsv4.kernels.ops.attention import PagedKV, SparseKV, merge_splits
+from minidsv4.kernels.ops.indexer import index_scores
+from minidsv4.kernels.ops.kv_cache import gather_entries, rope_and_cache, write_entries
+from minidsv4.kernels.ops.paging import PageTable, lookup_slots
+from minidsv4.kernels.ops.quantization import (
+    COMPRESSED_FORMAT,
+    INDEX_FORMAT,
+    V4_KV_FORMAT,
+    WINDOW_FORMAT,
+    QuantizedTensor,
+    quantize,
+)
 
 pytestmark = pytest.mark.gpu
-ROWS, S = 16, RELEASE
+
+ROWS = 16  # also the page size
+LARGE_POOL_BYTES = 1 << 32
 
 
-def page_at(slots):
-    """One request whose only page is the pool's last."""
-    table = torch.tensor([[0, 0], [slots // ROWS - 1, 0]], dtype=torch.int32, device="cuda")
-    return PageMap(table, torch.ones(ROWS, dtype=torch.long, device="cuda"), ROWS)
+def last_page_table(num_slots):
+    """One request, whose only page is the pool's last."""
+    pages = torch.tensor([[0, 0], [num_slots // ROWS - 1, 0]], dtype=torch.int32, device=DEVICE)
+    return PageTable(pages, torch.ones(ROWS, dtype=torch.long, device=DEVICE), ROWS)
 
 
-def filled(format, width, large):
-    torch.manual_seed(0)
-    slots = 2 * ROWS + large * (1 << 32) // (width if format.values == "e4m3" else width // 2)
-    cache, pages, position = (
-        Packed.empty((slots, width), format, BF16, "cuda"),
-        page_at(slots),
-        torch.arange(ROWS).cuda(),
-    )
-    seen = lookup(position.expand(ROWS, -1), pages)
-    write(randn(ROWS, 1, width, dtype=BF16), None, position, randn(32), cache, seen[0])
-    return cache, pages, seen
+def filled_last_page(format, width, extra_bytes):
+    """A pool of two pages and `extra_bytes`, with the slots of its last page for each row."""
+    entry_bytes = width if format.values == "e4m3" else width // 2
+    num_slots = 2 * ROWS + extra_bytes // entry_bytes
+    cache = QuantizedTensor.empty((num_slots, width), format, BF16, DEVICE)
+    positions = torch.arange(ROWS, device=DEVICE)
+    slots = lookup_slots(positions.expand(ROWS, -1), last_page_table(num_slots))
+    write_entries(randn(ROWS, width, dtype=BF16), None, positions, randn(32), cache, slots[0])
+    return SparseKV(cache, slots)
 
 
-def through_every_kernel(large):
-    backends = [
-        pkgutil.resolve_name(path)() for name, path in BACKENDS.items() if pytest.importorskip(name)
-    ]
-    for format in (WINDOW, COMPRESSED, TAILED):
-        cache, _, seen = filled(format, S.head, large)
-        yield read(seen, cache, BF16)
-        window = (
-            Reads(*filled(WINDOW, S.head, False)[::2])
-            if format == COMPRESSED
-            else Reads(cache, seen)
-        )
-        q, selected = (
-            randn(ROWS, S.heads, S.head, dtype=BF16),
-            Reads(cache, seen) if format == COMPRESSED else None,
-        )
-        yield from (backend.latent(q, window, selected, randn(S.heads)) for backend in backends)
-        del cache, window, selected
-    keys, pages, seen = filled(INDEX, S.index_head, large)
-    queries, out = packed(randn(ROWS, S.index_heads, S.index_head), INDEX), randn(ROWS, 128)
-    score(randn(ROWS, S.index_heads), queries, keys, pages, pages.request * ROWS, None, out, False)
-    yield out
-    del keys
-    cache = torch.empty(2 * ROWS + large * (1 << 31) // 384, 2, 3, 64, dtype=BF16, device="cuda")
-    cache, q = cache[: len(cache) // ROWS * ROWS], randn(ROWS, 9, 64, dtype=BF16)
-    cache[-ROWS:] = randn(ROWS, 2, 3, 64)
-    context = Context(cache, page_at(len(cache)), torch.arange(ROWS).cuda(), ROWS)
-    write_heads(
-        randn(1, 15, 64, dtype=BF16),
-        context.last[:1],
-        randn(32),
-        1.0,
-        cache,
-        context.last[:1] + len(cache) - ROWS,
-    )
-    yield from (backend.grouped(q, context, None) for backend in backends)
-
-
-def test_the_last_page_of_a_large_pool_reads_like_that_of_a_small_one():
-    for actual, expected in zip(
-        list(through_every_kernel(True)), list(through_every_kernel(False)), strict=True
-    ):
+def assert_pool_size_does_not_matter(results_with):
+    runs = []
+    for extra_bytes in (LARGE_POOL_BYTES, 0):
+        torch.manual_seed(0)
+        runs.append(results_with(extra_bytes))
+    for actual, expected in zip(*runs, strict=True):
         assert_agree(actual, expected)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize(
+    "format", [WINDOW_FORMAT, COMPRESSED_FORMAT, V4_KV_FORMAT], ids=["window", "compressed", "v4"]
+)
+def test_sparse_mla(name, format):
+    def results_with(extra_bytes):
+        kv = filled_last_page(format, RELEASE.head_dim, extra_bytes)
+        window = kv
+        selected = None
+        if format == COMPRESSED_FORMAT:
+            window = filled_last_page(WINDOW_FORMAT, RELEASE.head_dim, extra_bytes=0)
+            selected = kv
+        q = randn(ROWS, RELEASE.heads, RELEASE.head_dim, dtype=BF16)
+        splits = load_backend(name).sparse_mla(q, window, selected, randn(RELEASE.heads))
+        return [gather_entries(kv.slots, kv.cache, BF16), merge_splits(splits)]
+
+    assert_pool_size_does_not_matter(results_with)
+
+
+def test_index_scores():
+    def results_with(extra_bytes):
+        keys = filled_last_page(INDEX_FORMAT, RELEASE.index_head_dim, extra_bytes).cache
+        q = quantize(randn(ROWS, RELEASE.index_heads, RELEASE.index_head_dim), INDEX_FORMAT)
+        head_weights = randn(ROWS, RELEASE.index_heads)
+        page_table = last_page_table(len(keys.data))
+        counts = torch.full((ROWS,), ROWS, device=DEVICE)
+        scores = randn(ROWS, 128)
+        index_scores(q, head_weights, keys, page_table, counts, None, scores, is_prefill=False)
+        return [scores]
+
+    assert_pool_size_does_not_matter(results_with)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_grouped_query(name):
+    def results_with(extra_bytes):
+        page_bytes = ROWS * 2 * 3 * 64 * BF16.itemsize
+        num_slots = (2 + extra_bytes // page_bytes) * ROWS
+        cache = torch.empty(num_slots, 2, 3, 64, dtype=BF16, device=DEVICE)
+        cache[-ROWS:] = randn(ROWS, 2, 3, 64)
+        positions = torch.arange(ROWS, device=DEVICE)
+        first_slot = positions[:1] + num_slots - ROWS
+        qkv = randn(1, 9 + 2 * 3, 64, dtype=BF16)
+        rope_and_cache(qkv, positions[:1], randn(32), 1.0, cache, first_slot)
+        kv = PagedKV(cache, last_page_table(num_slots), positions, BatchShape(ROWS, ROWS))
+        return [load_backend(name).grouped_query(randn(ROWS, 9, 64, dtype=BF16), kv, None)]
+
+    assert_pool_size_does_not_matter(results_with)

@@ -1,30 +1,43 @@
 import pytest
 import torch
-from twins import DEVICE, both, randint
+from kernel_helpers import DEVICE, randint, run_both
 
-from minidsv4.kernels.spans import accept, recent_tokens, rows_of
-
-# Three decodes with proposals, a prefill that ends, and one that lies wholly before its replay start.
-PLAN = [[3, 1, 6, 2, 5, 0, 0], [4, 1, 6, 9, 5, 0, 0], [0, 0, 0, 6, 5, 0, 0], [0, 0, 0, 8, 5, 0, 0]]
+from minidsv4.kernels.ops.spans import SpanTable, accept_tokens, expand_spans, token_history
 
 
-@pytest.mark.parametrize("replay", [False, True])
-def test_rows_of(replay):
-    assert torch.equal(
-        *both(rows_of, torch.tensor(PLAN, device=DEVICE), randint(0, 99, 7), 29, replay)
-    )
+@pytest.fixture
+def spans():
+    """Three decodes, a prefill that ends, and one that lies wholly before its replay start."""
+    request_indices = [3, 1, 6, 2, 5, 0, 0]
+    num_rows = [4, 1, 6, 9, 5, 0, 0]
+    num_skipped = [0, 0, 0, 6, 5, 0, 0]
+    num_unsampled = [0, 0, 0, 8, 5, 0, 0]
+    buffer = torch.tensor([request_indices, num_rows, num_skipped, num_unsampled], device=DEVICE)
+    return SpanTable(*buffer)
 
 
-def test_recent_tokens():
-    tokens = randint(0, 99, 7, 20, dtype=torch.int32)
-    assert torch.equal(*both(recent_tokens, tokens, randint(0, 7, 50), randint(0, 20, 50), 3))
+@pytest.mark.parametrize("only_replay", [False, True])
+def test_expand_spans(spans, only_replay):
+    actual, expected = run_both(expand_spans, spans, randint(0, 99, 7), 29, only_replay)
+    for name, tensor in vars(actual).items():
+        assert torch.equal(tensor, getattr(expected, name))
+        assert tensor.data_ptr() % 16 == 0
 
 
-@pytest.mark.parametrize("choices", [1, 2, 3])
-def test_accept(choices):
-    def accepted(chosen, tokens, length):
-        kept = accept(chosen, torch.tensor(PLAN, device=DEVICE)[:, :5], tokens, length, 6)
-        return torch.cat([kept.flatten(), tokens.flatten(), length])
+def test_token_history():
+    token_ids = randint(0, 99, 7, 20, dtype=torch.int32)
+    request_indices = randint(0, 7, 50)
+    positions = randint(0, 20, 50)
+    assert torch.equal(*run_both(token_history, token_ids, request_indices, positions, 3))
 
-    tokens, length = randint(0, choices, 7, 40, dtype=torch.int32), randint(0, 20, 7)
-    assert torch.equal(*both(accepted, randint(0, choices, 12), tokens.clone, length.clone))
+
+@pytest.mark.parametrize("vocab_size", [1, 2, 3])
+def test_accept_tokens(spans, vocab_size):
+    def state_after(sampled, token_ids, seq_lens):
+        kept = accept_tokens(sampled, spans, 5, token_ids, seq_lens, max_sampled=6)
+        return torch.cat([kept.flatten(), token_ids.flatten(), seq_lens])
+
+    token_ids = randint(0, vocab_size, 7, 40, dtype=torch.int32)
+    seq_lens = randint(0, 20, 7)
+    sampled = randint(0, vocab_size, 12)
+    assert torch.equal(*run_both(state_after, sampled, token_ids.clone, seq_lens.clone))
