@@ -13,7 +13,7 @@ from minidsv4.kernels.ops.rope import apply_rope, rmsnorm_rope
 
 
 @both_sizes
-@pytest.mark.parametrize(("num_rows", "inverse"), [(5, False), (5, True), (257, False)])
+@pytest.mark.parametrize(("num_rows", "inverse"), [(5, False), (5, True), (65, False)])
 def test_apply_rope(sizes, num_rows, inverse):
     x = randn(num_rows, sizes.heads + 1, sizes.head_dim, dtype=sizes.dtype)
     positions = randint(0, 1 << 20, num_rows)

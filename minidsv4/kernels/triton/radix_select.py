@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 """Radix select: the k-th largest of a row's scores, found bit by bit without sorting.
 
 Scores are compared as *keys*: uint32 in the same order, with 0 for no score. The items are the

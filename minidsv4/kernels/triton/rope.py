@@ -10,7 +10,7 @@ from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 from minidsv4.kernels.triton.norm import rmsnorm_tile
 
-MAX_DECODE_ROWS = 256
+MAX_DECODE_ROWS = 64
 MAX_WHOLE_HEADS = 8  # in a program that holds all channels of its heads
 
 
@@ -53,7 +53,7 @@ def rope_kernel(
 ):
     """Grid (rows, head tiles). A program owns the rotated channels of BLOCK_H heads of one row.
 
-    Those share their cosines and sines, which would otherwise cost more than the memory traffic.
+    The heads of a row share their angles, and no other channel is read.
     """
     pairs = tl.arange(0, BLOCK_D // 2)
     inv_freq = tl.load(inv_freq_ptr + pairs, pairs < ROPE_DIM // 2, 0)
@@ -73,9 +73,10 @@ def rope_kernel(
 def apply_rope(x: Tensor, positions: Tensor, inv_freq: Tensor, inverse: bool = False) -> Tensor:
     num_rows, num_heads, head_dim = x.shape
     rope_dim = 2 * inv_freq.shape[0]
-    # A decode step wants the least work in each thread, and a prefill the most bytes in flight.
+    # A decode step waits for the slow cosines and sines, so each thread gets one pair. With more
+    # rows, each thread uses them for several heads.
     is_decode = num_rows <= MAX_DECODE_ROWS
-    block_h = 32 if is_decode else min(64, next_power_of_2(num_heads))
+    block_h = 8 if is_decode else min(64, next_power_of_2(num_heads))
     launch(
         rope_kernel,
         (num_rows, cdiv(num_heads, block_h)),
