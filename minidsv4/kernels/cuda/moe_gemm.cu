@@ -335,13 +335,13 @@ DEVICE void producer(SharedStorage& smem, const TileScheduler& scheduler, const 
 }
 
 extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) moe_gemm(
-    const u8* weight,      // E2M1 [num_experts, n, k]
-    const u8* scales,      // E8M0 [num_experts, n, k / SCALE_BLOCK]
-    const u8* max_scales,  // E8M0 [num_experts, n] the largest of each row
-    const bf16x2* bias,    // bfloat16 [num_experts, n], if HAS_BIAS
-    int n,                 // a multiple of BLOCK_N
-    int k,                 // a multiple of BLOCK_K, and more than STAGES * BLOCK_K
-    const u8* x,           // E4M3 [pairs / PAIRS_PER_X_ROW, k], reordered
+    const u8* weight,       // E2M1 [num_experts, n, k]
+    const u8* scales,       // E8M0 [num_experts, n, k / SCALE_BLOCK]
+    const u8* max_scales,   // E8M0 [num_experts, n] the largest of each row
+    const bf16x2* bias,     // bfloat16 [num_experts, n], if HAS_BIAS
+    int n,                  // a multiple of BLOCK_N
+    int k,                  // a multiple of BLOCK_K, and more than STAGES * BLOCK_K
+    const u8* x,            // E4M3 [pairs / PAIRS_PER_X_ROW, k], reordered
     const float* x_scales,  // one for each row of x
     int capacity,
     u8* out,      // bfloat16 [pairs, n], or [pairs, n / 2] if HAS_SWIGLU

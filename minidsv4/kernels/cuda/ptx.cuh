@@ -104,11 +104,12 @@ DEVICE void prefetch_tensormap(const TensorMap& map) {
 }
 
 DEVICE void cp_async_bulk(void* dst, const void* src, int num_bytes, u32 mbarrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1], %2, [%3];"
-               :
-               : "r"(shared_address(dst)), "l"(src), "r"(num_bytes), "r"(mbarrier)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address(dst)), "l"(src), "r"(num_bytes), "r"(mbarrier)
+      : "memory");
 }
 
 // The box that starts at this column and row. It will be the first to leave the L2 cache.

@@ -35,8 +35,9 @@ constexpr int EXPANSION = 16 / WEIGHT_BITS;  // bytes of x for each byte of a we
 constexpr int CONSUMER_WARPS = 8;
 constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP_SIZE;
 constexpr int WEIGHT_PRODUCER_WARP = CONSUMER_WARPS;
+constexpr int FIRST_X_PRODUCER_WARP = WEIGHT_PRODUCER_WARP + 1;
 constexpr int X_PRODUCER_WARPS = 3;
-constexpr int NUM_THREADS = (CONSUMER_WARPS + 1 + X_PRODUCER_WARPS) * WARP_SIZE;
+constexpr int NUM_THREADS = (FIRST_X_PRODUCER_WARP + X_PRODUCER_WARPS) * WARP_SIZE;
 constexpr int MAX_REGISTERS = BLOCK_M > 8 ? 120 : 96;
 constexpr int EPILOGUE_BARRIER = 1;  // a named barrier of the consumers
 
@@ -63,7 +64,10 @@ static_assert(WARPS_N * WARP_N == BLOCK_N && WARPS_N * WARPS_K == CONSUMER_WARPS
 // which has fewer values, makes up for 2^90 of their 2^120.
 constexpr int FP4_SHIFT = 64;
 constexpr int FP8_X_SHIFT = 90;
-constexpr float ACC_SCALE = IS_FP4 ? 0x1p64f : IS_FP8 ? 0x1p30f : 1;
+constexpr int FP8_SHIFT = E4M3_RAW_SHIFT - FP8_X_SHIFT;
+constexpr float pow2(int exponent) { return exponent == 0 ? 1 : 2 * pow2(exponent - 1); }
+constexpr int QUANTIZED_SHIFT = IS_FP4 ? FP4_SHIFT : FP8_SHIFT;
+constexpr float ACC_SCALE = WEIGHT_BITS == 16 ? 1 : pow2(QUANTIZED_SHIFT);
 
 // Shared memory holds a SharedStorage, then the stages of x, then the list of row tiles. Rows of x
 // and of `partial_sums` are padded by 16 bytes against bank conflicts.
@@ -106,7 +110,7 @@ struct XStages {
 // The length of a weight row, in three units.
 struct KExtent {
   int num_boxes;
-  int num_stages;
+  int num_k_tiles;  // of BLOCK_K, one for each pipeline iteration
   int num_steps;
 };
 
@@ -208,7 +212,7 @@ DEVICE void weight_producer(SharedStorage& smem, const TileScheduler& scheduler,
 DEVICE void x_producer(SharedStorage& smem, XStages x_stages, const TileScheduler& scheduler,
                        KExtent k, const u8* x, int x_stride_bytes, int pairs_per_x_row,
                        int n_per_group, int warp, int lane) {
-  const int row = X_PRODUCER_WARPS * lane + warp - WEIGHT_PRODUCER_WARP - 1;
+  const int row = X_PRODUCER_WARPS * lane + warp - FIRST_X_PRODUCER_WARP;
   int iteration = 0;
   scheduler.for_each_tile([&](RowTile tile, int first_n) {
     const int x_row = scheduler.out_row(tile, row) / pairs_per_x_row;
@@ -387,10 +391,11 @@ DEVICE void consumer(SharedStorage& smem, XStages x_stages, const TileScheduler&
 
     Accumulator acc = {};
     PRAGMA_NO_UNROLL
-    for (int k_stage = 0; k_stage < k.num_stages; k_stage++) {
+    for (int k_tile = 0; k_tile < k.num_k_tiles; k_tile++) {
       smem.pipeline.consumer_wait(iteration);
       const int stage = smem.pipeline.stage(iteration);
-      const int num_steps = min(STEPS_PER_STAGE, k.num_steps - k_stage * STEPS_PER_STAGE);
+      const int first_step = k_tile * STEPS_PER_STAGE;
+      const int num_steps = min(STEPS_PER_STAGE, k.num_steps - first_step);
       PRAGMA_NO_UNROLL
       for (int step = layout.k_split; step < num_steps; step += WARPS_K) {
         WeightFragments weight;
@@ -402,7 +407,7 @@ DEVICE void consumer(SharedStorage& smem, XStages x_stages, const TileScheduler&
     }
 
     // Other warps may still be reading the previous tile's partial sums.
-    const bool had_previous_tile = iteration > k.num_stages;
+    const bool had_previous_tile = iteration > k.num_k_tiles;
     if (had_previous_tile) {
       bar_sync(EPILOGUE_BARRIER, CONSUMER_THREADS);
     }
@@ -442,7 +447,7 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
   const int num_n_tiles = n / BLOCK_N;
   KExtent k;
   k.num_boxes = row_boxes;
-  k.num_stages = (row_boxes + BOXES_PER_STAGE - 1) / BOXES_PER_STAGE;
+  k.num_k_tiles = (row_boxes + BOXES_PER_STAGE - 1) / BOXES_PER_STAGE;
   k.num_steps = STEPS_PER_BOX * row_boxes - ENDS_WITH_HALF_BOX;
   RowTile* row_tiles = (RowTile*)(x_stages.start + STAGES * x_stages.stage_bytes);
 
@@ -464,7 +469,7 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
   const TileScheduler scheduler = {m, num_n_tiles, num_n_tiles * num_m_tiles, row_tiles, pairs};
   if (warp == WEIGHT_PRODUCER_WARP) {
     weight_producer(smem, scheduler, k, weight, scales, n, lane);
-  } else if (warp > WEIGHT_PRODUCER_WARP) {
+  } else if (warp >= FIRST_X_PRODUCER_WARP) {
     x_producer(smem, x_stages, scheduler, k, x, x_stride_bytes, pairs_per_x_row, n_per_group, warp,
                lane);
   } else {

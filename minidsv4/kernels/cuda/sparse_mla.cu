@@ -102,14 +102,16 @@ struct PackedKV {
   u32 scales[2][4];  // for each chunk one E8M0, or two E4M3
 };
 
+constexpr int V4_TAIL = 64;  // channels, like a block
+constexpr int V4_ENTRY_CHUNKS = (HEAD_DIM - V4_TAIL + V4_TAIL * sizeof(bf16)) / CHUNK_BYTES;
+constexpr i64 V4_ENTRY_SCALES = HEAD_DIM / V4_TAIL - 1;
+
 DEVICE bool is_tail(int half, int i) { return V4_FORMAT && half && i == 3; }
 
 // An entry without a slot is all zeros.
 DEVICE PackedKV load_packed(bool is_fp4, int half, const u8* data, const u8* scales,
                             const int (&slots)[2], int first_chunk) {
   constexpr int HALF_CHUNKS = 16;
-  constexpr int V4_ENTRY_CHUNKS = (448 + 64 * sizeof(bf16)) / CHUNK_BYTES;
-  constexpr i64 V4_ENTRY_SCALES = 448 / 64;
   const int v41_entry_chunks = is_fp4 ? HALF_CHUNKS : 2 * HALF_CHUNKS;
   const int entry_chunks = V4_FORMAT ? V4_ENTRY_CHUNKS : v41_entry_chunks;
 
@@ -162,7 +164,7 @@ DEVICE void dequantize_fp8_chunk(uint4 chunk, u32 scale, bf16x2* values) {
   }
 }
 
-// So do two chunks of the tail, which only become as much too small as the rest.
+// Two chunks of the tail are 16 values already. They only need to be shifted like the rest.
 DEVICE void scale_tail_chunks(uint4 first, uint4 second, bf16x2* values) {
   const bf16x2 words[] = {first.x,  first.y,  first.z,  first.w,
                           second.x, second.y, second.z, second.w};
@@ -294,8 +296,7 @@ DEVICE void store_fragment(u8* panel, int first_chunk, const float* acc, float f
                            float factor1) {
   const int row = threadIdx.x / WARP_SIZE % 4 * 16 + threadIdx.x % 16;
   const int chunk = first_chunk + threadIdx.x / 16 % 2;
-  stmatrix_x4(panel + swizzled_offset(row, chunk),
-              cvt_bf16x2(acc[0] * factor0, acc[1] * factor0),
+  stmatrix_x4(panel + swizzled_offset(row, chunk), cvt_bf16x2(acc[0] * factor0, acc[1] * factor0),
               cvt_bf16x2(acc[2] * factor1, acc[3] * factor1),
               cvt_bf16x2(acc[4] * factor0, acc[5] * factor0),
               cvt_bf16x2(acc[6] * factor1, acc[7] * factor1));
@@ -313,10 +314,12 @@ DEVICE void compute_scores(float (&s)[S_SIZE], const SharedStorage& smem, int bu
   wgmma_fence();
   PRAGMA_UNROLL
   for (int panel = 0; panel < NUM_PANELS; panel++) {
+    const i64 q_panel = advance_descriptor(q, panel * PANEL_BYTES);
+    const i64 k_panel = advance_descriptor(k, panel * PANEL_BYTES);
     PRAGMA_UNROLL
     for (int step = 0; step < SWIZZLE_BYTES / WGMMA_K_BYTES; step++) {
-      const int offset = panel * PANEL_BYTES + step * WGMMA_K_BYTES;
-      wgmma_m64n64k16_bf16_ss(s, advance_descriptor(q, offset), advance_descriptor(k, offset));
+      wgmma_m64n64k16_bf16_ss(s, advance_descriptor(q_panel, step * WGMMA_K_BYTES),
+                              advance_descriptor(k_panel, step * WGMMA_K_BYTES));
     }
   }
   wgmma_commit_and_wait();
@@ -484,16 +487,16 @@ DEVICE void consumer(SharedStorage& smem, const Work& work, const u8* q, float l
 
 // The grid is (rows * blocks of heads, splits).
 extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) sparse_mla(
-    const u8* q,               // bfloat16 [rows, num_heads, HEAD_DIM]
-    int num_heads,             // fewer than BLOCK_HEADS, or a multiple of it
-    const float* attn_sink,    // [num_heads]
-    u8* out,                   // bfloat16 [rows, num_heads, splits, HEAD_DIM]
-    float* lse,                // [rows, num_heads, splits], in base e; or null
-    const u8* window_data,     // [slots, bytes of an entry]
-    const u8* window_scales,   // [slots, scales of an entry]
-    const int* window_slots,   // [rows, window_size]; -1 is nothing
+    const u8* q,              // bfloat16 [rows, num_heads, HEAD_DIM]
+    int num_heads,            // fewer than BLOCK_HEADS, or a multiple of it
+    const float* attn_sink,   // [num_heads]
+    u8* out,                  // bfloat16 [rows, num_heads, splits, HEAD_DIM]
+    float* lse,               // [rows, num_heads, splits], in base e; or null
+    const u8* window_data,    // [slots, bytes of an entry]
+    const u8* window_scales,  // [slots, scales of an entry]
+    const int* window_slots,  // [rows, window_size]; -1 is nothing
     int window_size,
-    const u8* selected_data,   // these four likewise; or nulls and 0
+    const u8* selected_data,  // these four likewise; or nulls and 0
     const u8* selected_scales,
     const int* selected_slots,
     int max_selected,

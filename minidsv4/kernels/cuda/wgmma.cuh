@@ -63,31 +63,35 @@ DEVICE void fence_accumulator(float (&acc)[N]) {
 // `quad` in a[0] and of row quad + 8 in a[1]. In a[2] and a[3], k is 16 higher.
 
 DEVICE void wgmma_m64n64k32_e4m3_rs(float* acc, const u32 (&a)[4], i64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3"
-               " {" OPERANDS_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1;"
-               : ACC_32(0)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3"
+      " {" OPERANDS_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1;"
+      : ACC_32(0)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 DEVICE void wgmma_m64n256k32_e4m3_rs(float* acc, const u32 (&a)[4], i64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3"
-               " {" OPERANDS_128 "}, {%128, %129, %130, %131}, %132, 1, 1, 1;"
-               : ACC_128
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3"
+      " {" OPERANDS_128 "}, {%128, %129, %130, %131}, %132, 1, 1, 1;"
+      : ACC_128
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 // SS: both are in shared memory. A tile's rows run along K, unless it is transposed.
 
 DEVICE void wgmma_m64n64k16_bf16_ss(float* acc, i64 a, i64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
-               " {" OPERANDS_32 "}, %32, %33, 1, 1, 1, 0, 0;"
-               : ACC_32(0)
-               : "l"(a), "l"(b));
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
+      " {" OPERANDS_32 "}, %32, %33, 1, 1, 1, 0, 0;"
+      : ACC_32(0)
+      : "l"(a), "l"(b));
 }
 
 DEVICE void wgmma_m64n256k16_bf16_ss_transposed_b(float* acc, i64 a, i64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16"
-               " {" OPERANDS_128 "}, %128, %129, 1, 1, 1, 0, 1;"
-               : ACC_128
-               : "l"(a), "l"(b));
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16"
+      " {" OPERANDS_128 "}, %128, %129, 1, 1, 1, 0, 1;"
+      : ACC_128
+      : "l"(a), "l"(b));
 }
