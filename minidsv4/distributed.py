@@ -10,6 +10,9 @@ from torch import Tensor
 
 Message = TypeVar("Message")
 
+# PyTorch 2.13 deprecates the old name, and 2.11 lacks the new one.
+_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 
 @dataclass(frozen=True)
 class TensorParallelGroup:
@@ -41,7 +44,7 @@ class TensorParallelGroup:
             return x
         num_rows, num_columns = x.shape
         gathered = x.new_empty(self.world_size * num_rows, num_columns)
-        dist.all_gather_into_tensor(gathered, x, group=self.device_group)
+        _all_gather_single(gathered, x, group=self.device_group)
         by_rank = gathered.view(self.world_size, num_rows, num_columns)
         return by_rank.transpose(0, 1).flatten(1)
 

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 import deepseek_recipe as recipe
-from helpers.checkpoints import CHECKPOINT
-from helpers.checkpoints import tiny_llama
+from helpers.checkpoints import CHECKPOINT, tiny_llama
 from serving import HELLO, TOKENIZER
 
 from minidsv4.text.chat_parser import ChatParser

@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 
 import httpx
-from helpers.checkpoints import CHECKPOINT
-from helpers.checkpoints import variant
+from helpers.checkpoints import CHECKPOINT, variant
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 

@@ -74,6 +74,9 @@ class EngineOptions(BaseModel):
     distributed_backend: Literal["auto", "nccl", "gloo"] = Field(
         "auto", description="auto: NCCL on GPUs, gloo on CPUs; under gloo, ranks may share a GPU"
     )
+    distributed_timeout_seconds: int = Field(
+        600, ge=1, le=10**6, description="how long start-up waits for a rank to arrive"
+    )
 
     # Switches for measuring and debugging.
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy: random weights")

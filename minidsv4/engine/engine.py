@@ -18,7 +18,8 @@ from minidsv4.engine.runner import StepOutput
 from minidsv4.engine.sampling.grammar import Grammars
 from minidsv4.engine.scheduler import Scheduler
 from minidsv4.engine.startup.build import build_runner
-from minidsv4.engine.startup.cluster import choose_device, join_ranks
+from minidsv4.engine.startup.cluster import join_ranks
+from minidsv4.engine.startup.device import choose_device
 from minidsv4.engine.startup.warmup import create_budget
 from minidsv4.engine.step import Step
 from minidsv4.engine.transfer import Download

@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
-from minidsv4.kernels.cuda.runtime import load_kernel
 
 from minidsv4 import LLM, SamplingParams
 from minidsv4.bench.geometry import FLASH
 from minidsv4.configs.deepseek_v41 import DeepseekV41Config
+from minidsv4.kernels.cuda.runtime import load_kernel
 
 FEW_LAYERS = FLASH | dict(
     num_hidden_layers=4,

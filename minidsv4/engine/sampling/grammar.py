@@ -91,7 +91,7 @@ def row_masks(step: Step, state: DeviceState) -> dict[int, bytes]:
     The previous step has been collected, so each matcher stands at its request's last token. Only
     proposals are unknown to the host, and only for them does it wait.
     """
-    masks = {}
+    masks: dict[int, bytes] = {}
     first_row = 0
     if any(span.request.matcher for span in step.decodes):
         for span, proposals in zip(step.decodes, _fetch_proposals(step, state), strict=True):

@@ -22,6 +22,8 @@ from minidsv4.engine.startup.capacity import (
     host_memory_bytes,
     spare_bytes,
 )
+from minidsv4.engine.startup.cluster import wait_for_ranks
+from minidsv4.engine.startup.device import check_gpu_works
 from minidsv4.engine.startup.loading import LoadedModel, load_model
 from minidsv4.engine.startup.plan import check_memory, engram_on_host
 from minidsv4.engine.startup.warmup import capture_graphs, compile_kernels
@@ -33,11 +35,14 @@ log = logging.getLogger(__name__)
 def build_runner(
     options: EngineOptions, config: ModelConfig, device: torch.device, tp: TensorParallelGroup
 ) -> tuple[ModelRunner, Capacity]:
+    if device.type == "cuda":
+        check_gpu_works()
     device_bytes = torch.cuda.mem_get_info()[1] if device.type == "cuda" else host_memory_bytes()
     check_memory(options, config, device, device_bytes)
     try:
         on_host = engram_on_host(options, config, device_bytes)
         loaded = load_model(options, config, device, tp, engram_on_host=on_host)
+        wait_for_ranks(tp, "load the weights")
         return _build_for_model(options, loaded, device, tp)
     except torch.OutOfMemoryError:
         raise StartupError(

@@ -111,8 +111,14 @@ def _open_shard(path: Path) -> Any:
         raise StartupError(f"the checkpoint has no {path}")
     try:
         return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
+    except SafetensorError as error:
         raise StartupError(f"{path} is truncated or damaged: {error}") from None
+    except (OSError, MemoryError, RuntimeError) as error:
+        cause, _, _ = str(error).partition("\n")
+        raise StartupError(
+            f"{path} cannot be memory-mapped ({cause}): check its permissions, `ulimit -v`, "
+            "vm.overcommit_memory, and that its file system can map files"
+        ) from None
 
 
 def _check_tensor(tensor: Tensor, spec: TensorSpec) -> None:
