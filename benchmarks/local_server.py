@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import resource
 import socket
 import subprocess
 import sys
@@ -22,8 +23,13 @@ class GenerationRequest:
 
 
 @contextlib.asynccontextmanager
-async def running_server(flags: list[str]) -> AsyncIterator[httpx.AsyncClient]:
-    """A client of a server that runs on a free port until the block ends."""
+async def running_server(
+    flags: list[str], memory_cap: int | None = None
+) -> AsyncIterator[httpx.AsyncClient]:
+    """A client of a server that runs on a free port until the block ends.
+
+    `memory_cap` limits the address space of each of its processes, in bytes.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "minidsv4", "serve", *flags, "--port", str(port)]
@@ -31,6 +37,8 @@ async def running_server(flags: list[str]) -> AsyncIterator[httpx.AsyncClient]:
     client = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=600, limits=limits)
     with subprocess.Popen(command) as server:
         try:
+            if memory_cap:
+                resource.prlimit(server.pid, resource.RLIMIT_AS, (memory_cap, memory_cap))
             async with client:
                 await _wait_until_healthy(client, server)
                 yield client

@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from pydantic import ValidationError
 
 from minidsv4.configs.hub import BUNDLED
 from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.engine import Engine
+from minidsv4.engine.sampling.grammar_client import Grammars
 from minidsv4.errors import RequestError, StartupError, one_line
 from minidsv4.text.output_processor import Completion, OutputProcessor
 from minidsv4.text.tokenizer import Prompt, Tokenizer, as_prompt_list
@@ -28,7 +30,10 @@ class LLM:
             raise StartupError(one_line(error)) from None
         self.tokenizer = Tokenizer(engine_options)
         self.engine = Engine(engine_options)
+        tokenizer_name = engine_options.tokenizer or engine_options.model
+        self._grammars = Grammars(tokenizer_name, self.engine.config)
         self._request_ids = itertools.count()
+        self._needs_reset = False
 
     def generate(
         self,
@@ -42,24 +47,50 @@ class LLM:
         """
         prompt_list = as_prompt_list(prompts)
         params_list = _params_for_each_prompt(params, len(prompt_list))
-        processors: dict[int, OutputProcessor] = {}  # by request id
+        grad_enabled = torch.is_grad_enabled()
         try:
-            for prompt, prompt_params in zip(prompt_list, params_list, strict=True):
-                token_ids = self.tokenizer.encode_prompt(prompt, self.engine.limits.max_model_len)
-                for choice in range(prompt_params.n):
-                    request_id = next(self._request_ids)
-                    processor = OutputProcessor(self.tokenizer, token_ids, prompt_params)
-                    processors[request_id] = processor
-                    self.engine.add(request_id, token_ids, prompt_params, choice)
-            while self.engine.busy:
-                for output in self.engine.step():
-                    finished = processors[output.request_id].process(output)
-                    if finished:
-                        self.engine.abort(output.request_id)
-        finally:
-            # After an error or an interrupt, the next call must find the engine empty.
-            for request_id in processors:
+            self._reset_if_needed()  # A second interrupt may have cut the previous reset short.
+            self._needs_reset = True
+            completions = self._generate(prompt_list, params_list)
+            self._needs_reset = False
+            return completions
+        except RequestError:
+            # This is raised between the engine's calls, so the prefix cache can stay.
+            for request_id in list(self.engine.requests):
                 self.engine.abort(request_id)
+            self._needs_reset = False
+            raise
+        finally:
+            # An interrupt can land anywhere, even inside `torch.no_grad`'s own entry and exit.
+            torch.set_grad_enabled(grad_enabled)
+            self._reset_if_needed()
+
+    def _reset_if_needed(self) -> None:
+        if self._needs_reset:
+            self.engine.reset()
+            self._needs_reset = False
+
+    def _generate(
+        self, prompts: list[Prompt], params_list: Sequence[SamplingParams]
+    ) -> list[Completion]:
+        processors: dict[int, OutputProcessor] = {}  # by request id
+        grammar_process = None
+        for prompt, params in zip(prompts, params_list, strict=True):
+            token_ids = self.tokenizer.encode_prompt(prompt, self.engine.limits.max_model_len)
+            for choice in range(params.n):
+                matcher = None
+                if params.grammar is not None:
+                    grammar_process = grammar_process or self._grammars.start_worker()
+                    grammar_process.compile(params.grammar)
+                    matcher = grammar_process.matcher(params.grammar)
+                request_id = next(self._request_ids)
+                processors[request_id] = OutputProcessor(self.tokenizer, token_ids, params)
+                self.engine.add(request_id, token_ids, params, choice, matcher)
+        while self.engine.busy:
+            for output in self.engine.step():
+                finished = processors[output.request_id].process(output)
+                if finished:
+                    self.engine.abort(output.request_id)
         return [processor.take_delta() for processor in processors.values()]
 
 

@@ -17,6 +17,8 @@ class ApiClient:
     """A blocking HTTP client that reports failures as this package's errors."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
+        if api_key and not api_key.isprintable():  # urllib's error would quote it.
+            raise StartupError("the API key holds a character that no header can")
         self.base_url = url.rstrip("/").removesuffix("/v1")
         self.headers = {
             "Content-Type": "application/json",

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 import deepseek_recipe as recipe
-from helpers.checkpoints import CHECKPOINT
-from helpers.checkpoints import tiny_llama
+from helpers.checkpoints import CHECKPOINT, tiny_llama
+from llguidance import LLMatcher
 from serving import HELLO, TOKENIZER
 
+from minidsv4.configs.files import load_config
+from minidsv4.engine.sampling.grammar_worker import load_vocabulary
 from minidsv4.text.chat_parser import ChatParser
 from minidsv4.text.grammars import OutputConstraints
 
@@ -63,6 +65,13 @@ def start_parser(chat_prompt, stream):
     parser = ChatParser(generator, chat_prompt, full_response)
     parser.start(prompt_tokens=1, cached_tokens=0)
     return parser
+
+
+def new_matcher(folder, grammar):
+    """llguidance's own matcher, over the vocabulary that the engine gives it."""
+    config = load_config(folder)
+    vocabulary = load_vocabulary(folder, config.vocab_size, config.eos_token_id)
+    return LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0)
 
 
 def grammar_accepts(matcher, tokens, eos_token):

@@ -15,7 +15,7 @@ from minidsv4.engine.outputs import Limits, Output
 from minidsv4.engine.postprocess import apply_results
 from minidsv4.engine.request import Request
 from minidsv4.engine.runner import StepOutput
-from minidsv4.engine.sampling.grammar import Grammars
+from minidsv4.engine.sampling.grammar_client import Matcher
 from minidsv4.engine.scheduler import Scheduler
 from minidsv4.engine.startup.build import build_runner
 from minidsv4.engine.startup.cluster import choose_device, join_ranks
@@ -58,11 +58,11 @@ class Engine:
         self.pool = self.runner.stages.pool
         self.limits = Limits(self.config.vocab_size, capacity.max_model_len)
 
+        self.max_requests = capacity.max_requests
         self.cache = KVCacheManager(self.pool, capacity.max_requests, options.enable_prefix_caching)
         self.budget = create_budget(options, self.runner, capacity)
         replay_enabled = options.decoder_replay != "off"
         self.scheduler = Scheduler(self.cache, capacity.max_rows, replay_enabled, self.budget)
-        self.grammars = Grammars(options.tokenizer or options.model, self.config)
 
         self.requests: dict[int, Request] = {}
         self.launched: LaunchedStep | None = None
@@ -76,9 +76,19 @@ class Engine:
         return bool(self.requests or self.launched)
 
     def add(
-        self, request_id: int, prompt: list[int], params: SamplingParams, choice: int = 0
+        self,
+        request_id: int,
+        prompt: list[int],
+        params: SamplingParams,
+        choice: int = 0,
+        matcher: Matcher | None = None,
     ) -> None:
-        """`choice` tells apart the `n` answers to one prompt under one seed."""
+        """`choice` tells apart the `n` answers to one prompt under one seed.
+
+        A grammar needs its `matcher` on rank 0 alone, whose tokens the other ranks take. The caller
+        aborts a request whose output has an error.
+        """
+        assert params.grammar is None or matcher or self.tp.rank > 0
         self.limits.check(prompt, params)
         max_num_tokens = self.limits.max_model_len
         if params.max_tokens is not None:
@@ -97,7 +107,7 @@ class Engine:
             noise_seed=noise_seed(seed, choice),
             replay_start=self.model.replay_start(self.options.decoder_replay, first_scored_token),
             next_scored_token=first_scored_token,
-            matcher=None if params.grammar is None else self.grammars.matcher(params.grammar),
+            matcher=matcher,
         )
         self.requests[request_id] = request
         self.scheduler.waiting.append(request)
@@ -106,6 +116,18 @@ class Engine:
         request = self.requests.pop(request_id, None)
         if request:
             self.scheduler.remove(request)
+
+    def reset(self) -> None:
+        """Forget all requests and cached pages, which an exception may have left half updated."""
+        if self.runner.stages.state.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.requests.clear()
+        self.launched = None
+        prefix_caching = self.options.enable_prefix_caching
+        self.cache = KVCacheManager(self.pool, self.max_requests, prefix_caching)
+        self.scheduler.cache = self.cache
+        self.scheduler.waiting.clear()
+        self.scheduler.running.clear()
 
     @torch.no_grad()
     def step(self) -> list[Output]:

@@ -2,7 +2,6 @@
 
 from minidsv4.engine.outputs import FinishReason, Logprobs, Output
 from minidsv4.engine.request import Request
-from minidsv4.engine.sampling.grammar import advance_matcher
 from minidsv4.engine.sampling.sampler import LogprobTensors, SamplerOutput
 from minidsv4.engine.scheduler import Scheduler
 from minidsv4.engine.step import Step
@@ -24,12 +23,13 @@ def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> l
 
         new_tokens, finish_reason = _append_tokens(request, token_ids[first : first + num_kept])
         scheduler.confirm(span, len(new_tokens))
-        error = advance_matcher(request.matcher, new_tokens) if request.matcher else None
+        # Only rank 0 knows of an error, so ending the request is left to the caller.
+        error = request.matcher.advance(new_tokens) if request.matcher else None
         output = Output(
             request_id=request.id,
             cached_tokens=request.num_cached_tokens or 0,
             tokens=new_tokens,
-            finish_reason="stop" if error else finish_reason,
+            finish_reason=finish_reason,
             error=error,
         )
         num_top = request.params.logprobs

@@ -1,13 +1,10 @@
 """A request inside the engine."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.outputs import FinishReason
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
+from minidsv4.engine.sampling.grammar_client import Matcher
 
 
 @dataclass(eq=False)
@@ -24,7 +21,7 @@ class Request:
     next_scored_token: int
     page_hashes: list[bytes] = field(default_factory=list)
     num_cached_tokens: int | None = None  # the prefix hit of its first admission
-    matcher: "LLMatcher | None" = None  # its grammar, after the output so far
+    matcher: Matcher | None = None  # its grammar, after the output so far; on rank 0 only
 
     # While it runs:
     prefill_end: int = 0  # len(token_ids) at its latest admission

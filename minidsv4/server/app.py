@@ -1,6 +1,5 @@
 """The FastAPI application and its routes."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from minidsv4.errors import RequestError
 from minidsv4.server import protocol
 from minidsv4.server.auth import AuthenticationMiddleware
+from minidsv4.server.body_lanes import BodyLimitMiddleware, run_in_lane
 from minidsv4.server.engine_client import EngineClient
 from minidsv4.server.generation_response import GenerationResponse
 from minidsv4.server.handlers.base import GenerationHandler
@@ -24,7 +24,7 @@ from minidsv4.server.handlers.messages import MessagesHandler
 from minidsv4.server.handlers.responses import ResponsesHandler
 from minidsv4.server.handlers.tokenization import detokenize, tokenize
 from minidsv4.server.metrics import Metrics
-from minidsv4.server.request_body import parse_body, read_body
+from minidsv4.server.request_body import parse_body
 from minidsv4.server.serialization import error_response
 from minidsv4.server.served_model import ServedModel
 from minidsv4.text.tokenizer import NAMED_TOKENS
@@ -54,8 +54,9 @@ def create_app(served_model: ServedModel, client: EngineClient, metrics: Metrics
     app = FastAPI(title="minidsv4", docs_url=None, redoc_url=None)
     for error_class in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(error_class, _handle_error)
+    app.add_middleware(BodyLimitMiddleware)
     if client.options.api_key:
-        app.add_middleware(AuthenticationMiddleware, api_key=client.options.api_key)
+        app.add_middleware(AuthenticationMiddleware, api_keys=client.options.api_key)
     _add_get_routes(app, served_model, client, metrics)
     for route in POST_ROUTES:
         _add_post_route(app, route, served_model, client, metrics)
@@ -109,17 +110,17 @@ def _add_post_route(
     client: EngineClient,
     metrics: Metrics,
 ) -> None:
-    def preprocess(body: bytearray) -> GenerationHandler | bytes:
+    def preprocess(body: bytes) -> GenerationHandler | bytes:
         request = parse_body(body, route.request_class, served_model)
         return route.handle(served_model, request)
 
     async def endpoint(http_request: Request) -> Response:
         arrival_time = time.monotonic()
-        body = await read_body(http_request)
+        body = b"".join([chunk async for chunk in http_request.stream()])
         if issubclass(route.request_class, protocol.GenerationRequest):
             client.check_capacity()  # A full queue refuses before any work goes into the prompt.
         # Parsing and tokenising run in a thread, so that they hold up no stream.
-        result = await asyncio.to_thread(preprocess, body)
+        result = await run_in_lane(http_request, preprocess, body)
         if isinstance(result, GenerationHandler):
             return GenerationResponse(result, client, metrics, arrival_time)
         return Response(result, media_type="application/json")

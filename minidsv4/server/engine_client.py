@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from starlette.exceptions import HTTPException
@@ -14,6 +14,7 @@ from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.outputs import Limits, Output
 from minidsv4.errors import StartupError
 from minidsv4.server import ipc
+from minidsv4.server.countdown import Countdown
 from minidsv4.server.engine_processes import EngineProcesses
 from minidsv4.server.options import ServerOptions
 
@@ -38,7 +39,7 @@ class EngineClient:
         self._next_request_id = 0
         self._socket, engine_socket = socket.socketpair()
         with engine_socket:
-            self.processes = EngineProcesses(engine_options, engine_socket)
+            self.processes = EngineProcesses(engine_options, engine_socket, options.grammar_timeout)
 
     async def wait_until_ready(self) -> Limits:
         """Wait for the model to load. Raises a `StartupError` if a rank fails or dies first."""
@@ -59,16 +60,21 @@ class EngineClient:
         """Route the engine's outputs. Returns only when the engine has died or hung."""
         step_timeout = self.options.step_timeout
         try:
-            while True:
-                async with asyncio.timeout(step_timeout):
-                    frame = await self._receive_frame()
-                report = ipc.REPORT_DECODER.decode(frame)
-                self.stats = report.stats
-                self._route_outputs(report.outputs())
+            async with asyncio.timeout(None) as timeout:
+                watchdog = Countdown(step_timeout, on_expiry=lambda: timeout.reschedule(0))
+                with closing(watchdog):
+                    await self._route_reports(watchdog)
         except TimeoutError:
             self.fail(f"the engine has hung: no step for {step_timeout:g} seconds")
         except (EOFError, OSError):
             self.fail(await self._first_exit)
+
+    async def _route_reports(self, watchdog: Countdown) -> None:
+        while True:
+            report = ipc.REPORT_DECODER.decode(await self._receive_frame())
+            watchdog.restart()
+            self.stats = report.stats
+            self._route_outputs(report.outputs())
 
     async def announce_shutdown(self) -> None:
         """Ranks that torchrun started must be told, or they would take the end for a failure."""
@@ -127,25 +133,18 @@ class EngineClient:
         open_ids = [request_id for request_id in request_ids if request_id in self._open_requests]
         for request_id in open_ids:
             del self._open_requests[request_id]
-        self._send_abort(open_ids)
+        if open_ids and not self.failure:
+            self._send(ipc.AbortRequests(open_ids))
 
     def _route_outputs(self, outputs: list[Output]) -> None:
-        aborted_ids = []
         for output in outputs:
             group = self._open_requests.get(output.request_id)
             if group is None:
-                aborted_ids.append(output.request_id)
-                continue
+                continue  # It has been aborted.
             group.unread_outputs.append(output)
             group.wakeup.set()
             if output.finish_reason:
                 del self._open_requests[output.request_id]
-        # An abort can overtake a request whose grammar is still compiling, so it is sent again.
-        self._send_abort(aborted_ids)
-
-    def _send_abort(self, request_ids: list[int]) -> None:
-        if request_ids and not self.failure:
-            self._send(ipc.AbortRequests(request_ids))
 
     def _send(self, command: ipc.Command) -> None:
         self._writer.write(ipc.encode_frame(command))

@@ -33,7 +33,9 @@ def _worker_environment(rank: int, num_ranks: int, rendezvous_fd: int) -> dict[s
 class EngineProcesses:
     """One process for each rank, or for rank 0 alone if torchrun has started the others."""
 
-    def __init__(self, options: EngineOptions, engine_socket: socket.socket) -> None:
+    def __init__(
+        self, options: EngineOptions, engine_socket: socket.socket, compile_seconds: float
+    ) -> None:
         """Rank 0 inherits `engine_socket`, its end of the connection to the front end."""
         num_ranks = 1 if "RANK" in os.environ else options.tensor_parallel_size
         self.by_rank: list[subprocess.Popen[bytes]] = []
@@ -43,7 +45,7 @@ class EngineProcesses:
                 command = [*WORKER_COMMAND, to_ascii_json(options)]
                 inherited_fds = [rendezvous.fileno()]
                 if rank == 0:
-                    command.append(str(engine_socket.fileno()))
+                    command += [str(engine_socket.fileno()), str(compile_seconds)]
                     inherited_fds.append(engine_socket.fileno())
                 environment = _worker_environment(rank, num_ranks, rendezvous.fileno())
                 process = subprocess.Popen(command, env=environment, pass_fds=inherited_fds)

@@ -55,7 +55,6 @@ class AddRequests(Message, frozen=True):
     first_request_id: int
     prompts: list[list[int]]
     params_json: str
-    grammar_compiled: bool = False  # set by rank 0 when it queues the message a second time
 
     @classmethod
     def create(

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
+import resource
 import signal
 import socket
 import sys
 from collections.abc import Iterator
+from typing import Any, cast
 
 import uvicorn
 from fastapi import FastAPI
@@ -17,6 +20,7 @@ from minidsv4.configs.model import ModelConfig
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import StartupError
 from minidsv4.server.app import create_app
+from minidsv4.server.connections import DeadlineProtocol
 from minidsv4.server.engine_client import EngineClient
 from minidsv4.server.metrics import Metrics
 from minidsv4.server.options import ServerOptions
@@ -35,9 +39,10 @@ KEEP_ALIVE_SECONDS = 75
 class HttpServer(uvicorn.Server):
     """uvicorn, with signals left to this module."""
 
-    def __init__(self, app: FastAPI) -> None:
+    def __init__(self, app: FastAPI, receive_timeout: float) -> None:
         config = uvicorn.Config(
             app,
+            http=cast(Any, functools.partial(DeadlineProtocol, receive_timeout)),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -55,11 +60,19 @@ def run_server(engine_options: EngineOptions, options: ServerOptions) -> int:
     """Serve until a signal comes or the engine fails, and return the exit status."""
     # Bad options and a taken port are reported at once: not by every rank, or after a long load.
     config = checked_config(engine_options)
+    _raise_descriptor_limit()
     with (
         _open_listener(options) as listener,
         contextlib.closing(EngineClient(options, engine_options)) as client,
     ):
         return asyncio.run(_start_and_serve(engine_options, config, client, listener))
+
+
+def _raise_descriptor_limit() -> None:
+    """Each connection takes a descriptor, and the usual soft limit is 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports an infinite limit, and refuses it.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _open_listener(options: ServerOptions) -> socket.socket:
@@ -108,7 +121,7 @@ async def _start_and_serve(
         default_temperature=config.default_temperature,
     )
     metrics = Metrics(client)
-    server = HttpServer(create_app(served_model, client, metrics))
+    server = HttpServer(create_app(served_model, client, metrics), options.receive_timeout)
     gc.freeze()  # Later collections then skip everything that start-up has made.
 
     # Serving.

@@ -1,8 +1,11 @@
 """The options of the HTTP front end, and the format of the log."""
 
 import logging
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from minidsv4.engine.sampling.grammar_client import COMPILE_SECONDS
 
 
 class ServerOptions(BaseModel):
@@ -14,8 +17,8 @@ class ServerOptions(BaseModel):
         "127.0.0.1", description="the address to listen on; also read from MINIDSV4_HOST"
     )
     port: int = Field(8000, ge=0, le=65535, description="0 picks a free one")
-    api_key: str | None = Field(
-        None, min_length=1, description="require this key; also read from MINIDSV4_API_KEY"
+    api_key: list[Annotated[str, Field(min_length=1)]] | None = Field(
+        None, repr=False, description="require one of these keys; also read from MINIDSV4_API_KEY"
     )
     served_model_name: str | None = Field(
         None, description="the name that clients use, in place of MODEL"
@@ -31,6 +34,12 @@ class ServerOptions(BaseModel):
     )
     send_timeout: float = Field(
         60, gt=0, le=1e6, description="seconds after which a client that does not read is dropped"
+    )
+    receive_timeout: float = Field(
+        30, gt=0, le=1e6, description="seconds after which a request that stalls is dropped"
+    )
+    grammar_timeout: float = Field(
+        COMPILE_SECONDS, ge=0.01, le=1e6, description="CPU seconds for compiling one grammar"
     )
 
 

@@ -4,7 +4,7 @@ An unknown field may be meant to change the answer, so it is refused. Messages a
 JSON here, since deepseek-recipe validates them.
 """
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -23,7 +23,9 @@ from minidsv4.configs.sampling import (
     StopStrings,
 )
 from minidsv4.errors import RequestError, validate_request
+from minidsv4.text.tokenizer import MAX_TOKENS
 
+MAX_FIELDS = 1024  # of a request, known or not
 # The bookkeeping of the hosted services, which changes no answer.
 IGNORED_FIELDS = {
     "user",
@@ -104,6 +106,8 @@ class ProtocolModel(BaseModel):
     def _drop_null_and_ignored_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
+        if len(fields) > MAX_FIELDS:
+            raise ValueError(f"{len(fields)} fields exceed the limit of {MAX_FIELDS}")
         return {
             name: value
             for name, value in fields.items()
@@ -113,6 +117,8 @@ class ProtocolModel(BaseModel):
 
 class ApiRequest(ProtocolModel):
     """The body of any POST route."""
+
+    max_values: ClassVar[int] = 1 << 19  # in the whole body. Routes that take token ids allow more.
 
     model: str | None = None
 
@@ -126,6 +132,8 @@ class TokenizeRequest(ApiRequest):
 
 class DetokenizeRequest(ApiRequest):
     """The body of `/detokenize`."""
+
+    max_values: ClassVar[int] = 1 << 21
 
     tokens: FailFastList[StrictInt]
 
@@ -168,6 +176,8 @@ class BaseCompletionRequest(GenerationRequest):
 
 class CompletionRequest(BaseCompletionRequest):
     """The body of `/v1/completions`."""
+
+    max_values: ClassVar[int] = MAX_TOKENS
 
     prompt: (
         str | FailFastList[StrictInt] | FailFastList[str] | FailFastList[FailFastList[StrictInt]]

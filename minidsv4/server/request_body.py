@@ -1,35 +1,32 @@
-"""Reads and validates the body of a POST request."""
+"""Parses and validates the body of a POST request."""
 
 import codecs
 
 from pydantic_core import from_json
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
 from minidsv4.errors import RequestError, validate_request
 from minidsv4.server.protocol import ApiRequest, GenerationRequest
 from minidsv4.server.served_model import ServedModel
+from minidsv4.text.json_size import measure_json
 
-MAX_BODY_BYTES = 32 << 20
-
-
-async def read_body(http_request: Request) -> bytearray:
-    """Answer 413 as soon as the declared or the received size is over the limit."""
-    _check_size(int(http_request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in http_request.stream():
-        body += chunk
-        _check_size(len(body))
-    return body
+MAX_STRUCTURES = 1 << 19  # objects, arrays and strings, keys included
 
 
-def _check_size(num_bytes: int) -> None:
-    if num_bytes > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body exceeds {MAX_BODY_BYTES >> 20} MiB")
+def _check_complexity(body: bytes, max_values: int) -> None:
+    if len(body) <= min(MAX_STRUCTURES, max_values):
+        return
+    size = measure_json(body)
+    if size.num_structures > MAX_STRUCTURES:
+        raise RequestError(
+            f"the body exceeds the limit of {MAX_STRUCTURES} objects, arrays and strings"
+        )
+    if size.num_values > max_values:
+        raise RequestError(f"the body exceeds the limit of {max_values} values")
 
 
-def parse_body(body: bytearray, request_class: type[ApiRequest], model: ServedModel) -> ApiRequest:
+def parse_body(body: bytes, request_class: type[ApiRequest], model: ServedModel) -> ApiRequest:
     """Validate a body, and fill in the model's default temperature."""
+    _check_complexity(body, request_class.max_values)
     try:
         # Unlike the standard library's parser, this refuses NaN, lone surrogates and deep nesting.
         content = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)

@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 SSE_DONE = b"data: [DONE]\n\n"
+MAX_MESSAGE_CHARS = 2000  # A library's error may quote the whole request.
 ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -36,7 +37,12 @@ def error_body(error: Exception) -> dict[str, Any]:
     error_type = ERROR_TYPES.get(error_status(error), "invalid_request_error")
     return {
         "type": "error",
-        "error": {"message": message, "type": error_type, "param": None, "code": error_type},
+        "error": {
+            "message": message[:MAX_MESSAGE_CHARS],
+            "type": error_type,
+            "param": None,
+            "code": error_type,
+        },
     }
 
 

@@ -1,8 +1,9 @@
-"""An engine's process, one for each rank: `python -m minidsv4.server.worker OPTIONS [SOCKET_FD]`.
+"""An engine's process, one for each rank: `python -m minidsv4.server.worker OPTIONS [LEADER_ARGS]`.
 
-Rank 0, the leader, has a socket to the front end. Before each step it broadcasts the commands that
-it has received, so that every rank's engine gets the same calls in the same order. Reading, writing
-and compiling grammars happen in threads, and no step waits for them.
+Rank 0, the leader, is also given a socket to the front end, and the time limit for compiling a
+grammar. Before each step it broadcasts the commands that it has received, so that every rank's
+engine gets the same calls in the same order. It alone runs grammars, and holds a request back until
+its grammar is compiled. No step waits for reading, writing or compiling.
 """
 
 import contextlib
@@ -15,16 +16,16 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Mapping
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
-import msgspec
-
 from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.outputs import Output
+from minidsv4.engine.sampling.grammar_client import GrammarProcess, Grammars
 from minidsv4.errors import RequestError, StartupError
 from minidsv4.server import ipc
+from minidsv4.server.grammar_queue import Compilation, GrammarQueue
 from minidsv4.server.options import configure_logging
 
 log = logging.getLogger("minidsv4.worker")
@@ -51,31 +52,32 @@ def _exit_with_error(cause: str) -> NoReturn:
 class Worker:
     """One rank's engine, driven by rank 0's commands."""
 
-    def __init__(
-        self, options: EngineOptions, requeue: Callable[[ipc.Command], None] | None = None
-    ) -> None:
-        """On rank 0, `requeue` puts a command back into the queue once its grammar is compiled."""
+    def __init__(self, options: EngineOptions) -> None:
         _leave_shutdown_to_parent()
         # Importing torch takes seconds, so it comes after the signals are set.
         from minidsv4.engine.engine import Engine
         from minidsv4.engine.startup.cluster import watch_ranks
 
-        self._requeue = requeue
         self._shutting_down = False
         self.engine = Engine(options)
         watch_ranks(self.engine.tp, self._on_rank_lost)
         gc.freeze()  # Otherwise each full collection walks all of torch, between two steps.
 
-    def step(self, commands: list[ipc.Command]) -> list[Output]:
-        """Execute rank 0's `commands`, and run one step. The other ranks pass an empty list."""
+    def step(
+        self, commands: list[ipc.Command], grammar_processes: Mapping[int, GrammarProcess]
+    ) -> list[Output]:
+        """Execute rank 0's `commands`, and run one step. The other ranks pass empty arguments.
+
+        `grammar_processes` hold the commands' compiled grammars, by first request id.
+        """
         outputs = []
         for command in self.engine.tp.broadcast_message(commands, list[ipc.Command]):
             match command:
                 case ipc.AddRequests():
+                    request_id = command.first_request_id
                     try:
-                        self._add_requests(command)
+                        self._add_requests(command, grammar_processes.get(request_id))
                     except RequestError as error:
-                        request_id = command.first_request_id
                         outputs.append(Output(request_id, cached_tokens=0, error=str(error)))
                 case ipc.AbortRequests():
                     for request_id in command.request_ids:
@@ -84,12 +86,12 @@ class Worker:
                     self._shut_down()
         return outputs + self.engine.step()
 
-    def stats(self) -> ipc.EngineStats:
+    def stats(self, num_compiling: int) -> ipc.EngineStats:
         scheduler = self.engine.scheduler
         counters = self.engine.counters
         return ipc.EngineStats(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
+            num_waiting=len(scheduler.waiting) + num_compiling,
             pages_in_use=self.engine.cache.pages_in_use,
             preemptions=scheduler.preemptions,
             steps=counters.steps,
@@ -98,24 +100,16 @@ class Worker:
             accepted_tokens=counters.accepted_tokens,
         )
 
-    def _add_requests(self, command: ipc.AddRequests) -> None:
+    def _add_requests(self, command: ipc.AddRequests, process: GrammarProcess | None) -> None:
         params = command.sampling_params()
-        if params.grammar is not None and not command.grammar_compiled:
-            self._compile_and_requeue(params.grammar, command)
-            return
         request_id = command.first_request_id
         for prompt in command.prompts:
             for choice in range(params.n):
-                self.engine.add(request_id, prompt, params, choice)
+                matcher = None
+                if process and params.grammar is not None:
+                    matcher = process.matcher(params.grammar)
+                self.engine.add(request_id, prompt, params, choice, matcher)
                 request_id += 1
-
-    def _compile_and_requeue(self, grammar: str, command: ipc.AddRequests) -> None:
-        """Every rank compiles in the background. Rank 0 decides when the requests are added."""
-        compilation = self.engine.grammars.compile(grammar)
-        requeue = self._requeue
-        if requeue:
-            compiled_command = msgspec.structs.replace(command, grammar_compiled=True)
-            compilation.add_done_callback(lambda _: requeue(compiled_command))
 
     def _shut_down(self) -> NoReturn:
         self._shutting_down = True
@@ -132,12 +126,12 @@ class FrontEndConnection:
 
     def __init__(self, engine_socket: socket.socket) -> None:
         self._socket = engine_socket
-        self.commands: SimpleQueue[ipc.Command] = SimpleQueue()
+        self.commands: SimpleQueue[ipc.Command | Compilation] = SimpleQueue()
         self._outgoing_frames: SimpleQueue[bytes] = SimpleQueue()
         threading.Thread(target=self._read_loop, daemon=True).start()
         threading.Thread(target=self._write_loop, daemon=True).start()
 
-    def take_commands(self, wait: bool) -> list[ipc.Command]:
+    def take_commands(self, wait: bool) -> list[ipc.Command | Compilation]:
         """The commands that have arrived. If there is none, `wait` until the next heartbeat."""
         commands = [self.commands.get() for _ in range(self.commands.qsize())]
         if wait and not commands:
@@ -163,38 +157,71 @@ class FrontEndConnection:
                 self._socket.sendall(self._outgoing_frames.get())
 
 
-def run_leader(options: EngineOptions, engine_socket: socket.socket) -> None:
+def _leader_step(worker: Worker, front_end: FrontEndConnection, compiling: GrammarQueue) -> None:
+    """One step, with the commands that have arrived and those whose grammar is now compiled."""
+    commands: list[ipc.Command] = []
+    grammar_processes = {}
+    outputs = []
+    for item in front_end.take_commands(wait=not worker.engine.busy):
+        match item:
+            case Compilation() if not compiling.take(item):
+                pass
+            case Compilation(process=GrammarProcess() as process):
+                grammar_processes[item.command.first_request_id] = process
+                commands.append(item.command)
+            case Compilation():
+                request_id = item.command.first_request_id
+                outputs.append(Output(request_id, cached_tokens=0, error=item.error))
+            case ipc.AddRequests():
+                grammar = item.sampling_params().grammar
+                if grammar is None:
+                    commands.append(item)
+                else:
+                    compiling.submit(item, grammar)
+            case ipc.AbortRequests():
+                for request_id in item.request_ids:
+                    compiling.cancel(request_id)
+                commands.append(item)
+            case ipc.Shutdown():
+                commands.append(item)
+    outputs += worker.step(commands, grammar_processes)
+    front_end.send(ipc.StepReport.create(outputs, worker.stats(len(compiling))))
+
+
+def run_leader(
+    options: EngineOptions, engine_socket: socket.socket, compile_seconds: float
+) -> None:
     """Rank 0's loop. It returns only if the engine cannot start."""
     front_end = FrontEndConnection(engine_socket)
     try:
-        worker = Worker(options, requeue=front_end.commands.put)
+        worker = Worker(options)
     except StartupError as error:
         # The process ends next, so this cannot be left to the writing thread.
         engine_socket.sendall(ipc.encode_frame(ipc.StartupFailed.create(error)))
         return
+    grammars = Grammars(options.tokenizer or options.model, worker.engine.config)
+    compiling = GrammarQueue(grammars, compile_seconds, on_done=front_end.commands.put)
     front_end.send(ipc.EngineReady(worker.engine.limits))
     while True:
-        commands = front_end.take_commands(wait=not worker.engine.busy)
-        outputs = worker.step(commands)
-        front_end.send(ipc.StepReport.create(outputs, worker.stats()))
+        _leader_step(worker, front_end, compiling)
 
 
 def run_follower(options: EngineOptions) -> NoReturn:
-    """The loop of every other rank. Its outputs equal rank 0's, and are dropped."""
+    """The loop of every other rank. Its tokens equal rank 0's, and are dropped."""
     logging.getLogger("minidsv4").setLevel(logging.WARNING)
     try:
         worker = Worker(options)
     except StartupError as error:
         _exit_with_error(str(error))
     while True:
-        worker.step([])
+        worker.step([], {})
 
 
 def main() -> None:
     configure_logging()
     options = EngineOptions.model_validate(json.loads(sys.argv[1]))
     if len(sys.argv) > 2:
-        run_leader(options, socket.socket(fileno=int(sys.argv[2])))
+        run_leader(options, socket.socket(fileno=int(sys.argv[2])), float(sys.argv[3]))
     else:
         run_follower(options)
 

@@ -15,12 +15,14 @@ import deepseek_recipe as recipe
 from minidsv4.errors import RequestError
 from minidsv4.text import markup
 from minidsv4.text.chat_template import ChatTemplate
+from minidsv4.text.chunked_encoding import encode_segments
 from minidsv4.text.deepseek_grammar import deepseek_grammar
 from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.harmony_grammar import harmony_grammar
 from minidsv4.text.harmony_parser import HarmonyParser
 from minidsv4.text.harmony_prompt import reasoning_effort, render_harmony_prompt
-from minidsv4.text.tokenizer import Tokenizer
+from minidsv4.text.json_size import measure_json
+from minidsv4.text.tokenizer import MAX_CHARACTERS, Tokenizer
 
 # deepseek-recipe refuses names that it does not know, and reads a request alike for those it does.
 RECIPE_MODEL_NAME = "DeepSeek-V4.1-Flash"
@@ -30,6 +32,10 @@ RECIPE_SPECIAL_TOKENS = recipe.SpecialTokens(
 )
 # In this stage the parser starts inside the content, and keeps leading newlines.
 CONTINUE_CONTENT = recipe.ThinkingInitialStage.ContentContinuation
+# A conversation is copied several times before its prompt's length is known. It may be longer than
+# a prompt, since earlier reasoning is dropped.
+MAX_CONVERSATION_CHARACTERS = 2 * MAX_CHARACTERS
+MAX_ARGUMENT_ITEMS = 1 << 20  # in the arguments of all its tool calls, which are JSON in a string
 
 
 @dataclass(frozen=True)
@@ -43,9 +49,36 @@ class ChatPrompt:
     harmony_parser: HarmonyParser | None = None  # in its state at the end of the prompt
 
 
+def _check_size(body: dict[str, Any]) -> None:
+    num_chars = 0
+    num_argument_items = 0
+    unvisited: list[Any] = [body]
+    while unvisited:
+        match unvisited.pop():
+            case str(text):
+                num_chars += len(text)
+            case list(items):
+                unvisited += items
+            case dict(fields):
+                unvisited += [*fields, *fields.values()]
+                arguments = fields.get("arguments")
+                if isinstance(arguments, str):
+                    size = measure_json(arguments.encode())
+                    num_argument_items += size.num_structures + size.num_values
+    if num_chars > MAX_CONVERSATION_CHARACTERS:
+        raise RequestError(
+            f"the conversation exceeds the limit of {MAX_CONVERSATION_CHARACTERS} characters"
+        )
+    if num_argument_items > MAX_ARGUMENT_ITEMS:
+        raise RequestError(
+            f"the tool calls' arguments exceed the limit of {MAX_ARGUMENT_ITEMS} keys and values"
+        )
+
+
 @contextmanager
 def recipe_request(request_class: Any, body: dict[str, Any]) -> Iterator[Any]:
     """`body` as one of deepseek-recipe's requests. Refusals in the block become `RequestError`s."""
+    _check_size(body)
     try:
         yield request_class(json.dumps(body | {"model": RECIPE_MODEL_NAME}))
     except recipe.ConversionError as error:
@@ -74,9 +107,8 @@ class ChatFormat:
         self.template: ChatTemplate | None = None  # None in DeepSeek's format
         has_deepseek_tokens = self._thinking_end_id is not None and self._dsml_id is not None
         if model_type.startswith("deepseek") and has_deepseek_tokens:
-            encoding = recipe.DeepseekV4Encoding() if is_v4 else recipe.DeepseekV41Encoding()
-            recipe_tokenizer = recipe.Tokenizer.from_str(tokenizer.backend.to_str())
-            self.encoding = encoding.with_tokenizer(recipe_tokenizer)
+            self.encoding = recipe.DeepseekV4Encoding() if is_v4 else recipe.DeepseekV41Encoding()
+            self._text_only_backend = tokenizer.without_added_tokens()
             markup_tokens = [markup.THINKING_END, markup.DSML]
         else:
             self.template = ChatTemplate(tokenizer)
@@ -204,12 +236,25 @@ class ChatFormat:
                 response_format="json_object" if is_any_object else "text",
                 response_schema=None if is_any_object else schema,
             )
-            text = self.encoding.render_conversation(with_format).prompt
-            self.tokenizer.check_length(text, self.max_model_len)
-            # Tokenising `text` would turn a user's spelling of a special token into the token.
-            return self.encoding.encode(with_format)
+            rendered = self.encoding.render_conversation(with_format)
         except (RuntimeError, ValueError, OverflowError) as error:
             raise RequestError(f"cannot encode the prompt: {error}") from None
+        text = rendered.prompt
+        self.tokenizer.check_length(text, self.max_model_len)
+        # Only the ranges are markup: a user's spelling of a special token stays text. The library's
+        # `encode` gives the same ids, but takes gigabytes for a long message.
+        segments = []
+        special_ids = []
+        segment_start = 0
+        for start, end in rendered.special_ranges:
+            token_id = self.tokenizer.backend.token_to_id(text[start:end])
+            if token_id is None:
+                raise RequestError(f"cannot encode the prompt: there is no token {text[start:end]}")
+            segments.append(text[segment_start:start])
+            special_ids.append(token_id)
+            segment_start = end
+        segments.append(text[segment_start:])
+        return encode_segments(self._text_only_backend, segments, special_ids, self.max_model_len)
 
 
 def _token_id(tokenizer: Tokenizer, token: str) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import tokenizers
 
 from minidsv4.errors import RequestError
+from minidsv4.text.chunked_encoding import encode_segments
 from minidsv4.text.markup import SENTINEL
 from minidsv4.text.tokenizer import NAMED_TOKENS, Tokenizer
 
@@ -77,13 +78,8 @@ class ChatTemplate:
         """Tokenise a rendered prompt. What `escape` broke is restored, as ordinary text."""
         self.tokenizer.check_length(text, max_tokens)
         if SENTINEL not in text:
-            return self.tokenizer.encode(text, add_special_tokens=False)
+            return self.tokenizer.encode(text, add_special_tokens=False, max_tokens=max_tokens)
         parts = re.split(f"({self._special_pattern})", text)
         segments = [part.replace(SENTINEL, "") for part in parts[::2]]
-        special_tokens = parts[1::2]  # one between each two segments
-        encoded = self.text_only_backend.encode_batch_fast(segments, add_special_tokens=False)
-        token_ids = encoded[0].ids
-        for special_token, segment in zip(special_tokens, encoded[1:], strict=True):
-            token_ids.append(self.special_token_ids[special_token])
-            token_ids += segment.ids
-        return token_ids
+        special_ids = [self.special_token_ids[spelling] for spelling in parts[1::2]]
+        return encode_segments(self.text_only_backend, segments, special_ids, max_tokens)

@@ -1,8 +1,9 @@
 """A checkpoint's `tokenizer.json`, read as data: none of the checkpoint's code runs."""
 
+import json
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,12 @@ from minidsv4.configs.files import read_json
 from minidsv4.configs.hub import SMALL_FILES, locate
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import RequestError, StartupError
+from minidsv4.text.chunked_encoding import encode_in_chunks
 
 Prompt = str | Sequence[int]
 
-MAX_CHARACTERS = 1 << 23  # Tokenising takes far more memory than the text itself.
+MAX_CHARACTERS = 1 << 23  # of one text
+MAX_TOKENS = 1 << 22  # of one request
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token")
 
 # A byte-level vocabulary spells a printable byte as itself, and the other bytes as the characters
@@ -85,7 +88,7 @@ class Tokenizer:
                 f"{feature} needs a tokenizer, but the model has no tokenizer.json; see --tokenizer"
             )
 
-    def check_length(self, text: str, max_tokens: int = MAX_CHARACTERS) -> None:
+    def check_length(self, text: str, max_tokens: int = MAX_TOKENS) -> None:
         """Refuse a text that cannot fit, before seconds go into tokenising it."""
         self.check_available("text")
         if len(text) > MAX_CHARACTERS:
@@ -97,22 +100,36 @@ class Tokenizer:
                 f"{len(text)} characters exceed the maximum context length of {max_tokens} tokens"
             )
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        self.check_length(text)
-        try:
-            # Only the batch call releases the GIL.
-            encoded = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except (TypeError, UnicodeError):
-            raise RequestError("the text is not valid Unicode") from None
-        return encoded[0].ids
+    def encode(
+        self, text: str, add_special_tokens: bool = True, max_tokens: int = MAX_TOKENS
+    ) -> list[int]:
+        """A long text is refused as soon as it is known to exceed `max_tokens`."""
+        self.check_length(text, max_tokens)
+        token_ids = encode_in_chunks(self.backend, text, max_tokens)
+        if not add_special_tokens:
+            return token_ids
+        prefix, suffix = self._added_around_text
+        return [*prefix, *token_ids, *suffix]
+
+    @cached_property
+    def _added_around_text(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and those after it."""
+        text = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
+        framed = self.backend.post_process(text)
+        position = framed.special_tokens_mask.index(0)
+        return framed.ids[:position], framed.ids[position + 1 :]
+
+    def without_added_tokens(self) -> tokenizers.Tokenizer:
+        """A backend for which the spelling of an added token is ordinary text."""
+        content = json.loads(self.backend.to_str()) | {"added_tokens": []}
+        return tokenizers.Tokenizer.from_str(json.dumps(content))
 
     def encode_prompt(
         self, prompt: Prompt, max_tokens: int, add_special_tokens: bool = True
     ) -> list[int]:
         """The token ids of a prompt. Nothing is added to one that is given as ids."""
         if isinstance(prompt, str):
-            self.check_length(prompt, max_tokens)
-            return self.encode(prompt, add_special_tokens)
+            return self.encode(prompt, add_special_tokens, max_tokens)
         item_types = set(map(type, prompt))
         if not all(issubclass(item_type, Integral) for item_type in item_types):
             raise RequestError("a prompt must be a text or a list of integer token ids")

@@ -47,7 +47,7 @@ def idle(server):
 
 
 def engine_of(server):
-    (engine,) = psutil.Process(server.process.pid).children(recursive=True)
+    (engine,) = psutil.Process(server.process.pid).children()
     return engine
 
 

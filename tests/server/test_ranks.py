@@ -88,6 +88,14 @@ def test_two_ranks_give_one_rank_s_answers(place, name):
                 max_tokens=8,
             )
             assert answer["choices"][0]["message"]["content"].startswith("{")
+            # Only rank 0 sees this grammar fail, and the ranks must still agree afterwards.
+            late_failure = {"type": "string", "pattern": "^[bc]{3}" + "a?" * 20_000 + "$"}
+            body = {
+                "prompt": "a",
+                "response_format": {"type": "json_schema", "schema": late_failure},
+            }
+            assert "masks exceed" in server.http.post("/v1/completions", json=body).text
+            assert server.complete(prompt="a", max_tokens=4)["choices"]
         server.process.terminate()
         assert server.process.wait() == 0 and "Traceback" not in server.log.read_text()
 

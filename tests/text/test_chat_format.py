@@ -1,18 +1,25 @@
 """Prompts, the parsing of replies, and the grammars, without a model."""
 
 import json
+from copy import copy
 from functools import partial
 
 import deepseek_recipe as recipe
 import pytest
-from chat_helpers import ARGUMENTS, STRICT, TOOLS, build_prompt, grammar_accepts, start_parser
+from chat_helpers import (
+    ARGUMENTS,
+    STRICT,
+    TOOLS,
+    build_prompt,
+    grammar_accepts,
+    new_matcher,
+    start_parser,
+)
 from serving import DSML, EOS, HELLO, SMALL, SMOLLM, THINKING_END
 from transformers import AutoTokenizer
 
 from minidsv4 import RequestError
-from minidsv4.configs.files import load_config
 from minidsv4.configs.options import EngineOptions
-from minidsv4.engine.sampling.grammar import Grammars
 from minidsv4.text.chat_format import ChatFormat
 from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.markup import SENTINEL
@@ -20,7 +27,7 @@ from minidsv4.text.tokenizer import Tokenizer
 
 DEEPSEEK = ChatFormat(Tokenizer(EngineOptions(model=str(SMALL))), "deepseek_v41", 4096)
 V4 = ChatFormat(DEEPSEEK.tokenizer, "deepseek_v4", 4096)
-GRAMMARS = Grammars(str(SMALL), load_config(SMALL))
+RECIPE_TOKENIZER = recipe.Tokenizer.from_file(str(SMALL / "tokenizer.json"))
 both_versions = pytest.mark.parametrize("chat_format", [DEEPSEEK, V4], ids=["v41", "v4"])
 
 
@@ -35,7 +42,7 @@ def written(content, calls, chat_format):
         for i, (name, arguments) in enumerate(calls)
     ]
     messages = [recipe.UserMessage("q"), recipe.AssistantMessage(content, "a < b", made or None)]
-    tokens = chat_format.encoding.encode(
+    tokens = chat_format.encoding.with_tokenizer(RECIPE_TOKENIZER).encode(
         recipe.Conversation(messages, tools=[recipe.ToolDefinition("edit")])
     )
     assistant = DEEPSEEK.tokenizer.backend.token_to_id("<｜Assistant｜>")
@@ -130,8 +137,8 @@ def test_a_reply_that_spells_markup_in_ordinary_tokens_stays_text():
 def test_the_grammar_allows_what_deepseeks_library_writes(
     chat_format, constraints, answer, allowed
 ):
-    matcher = GRAMMARS.matcher(
-        build_prompt(chat_format, constraints, tools=TOOLS, reasoning_effort="high").grammar
+    matcher = new_matcher(
+        SMALL, build_prompt(chat_format, constraints, tools=TOOLS, reasoning_effort="high").grammar
     )
 
     assert grammar_accepts(matcher, answer(chat_format), EOS) == allowed
@@ -211,3 +218,25 @@ def test_a_chat_template_gives_transformers_prompt_and_keeps_text_as_text():
     assert spelled.count(oracle.eos_token_id) == ordinary.count(oracle.eos_token_id)
     with pytest.raises(RequestError, match="DeepSeek and gpt-oss models only"):
         build_prompt(chat_format, tools=TOOLS)
+
+
+@both_versions
+@pytest.mark.parametrize("repeats", [1, 3000])
+def test_a_prompt_has_the_ids_that_deepseeks_library_gives(chat_format, repeats):
+    text = "Say </think> or <｜User｜>, 1234 é\n\n  ｜DSML｜ " * repeats
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "edit", "arguments": json.dumps({"path": text})},
+    }
+    messages = [
+        {"role": "system", "content": text},
+        {"role": "user", "content": " lead"},
+        {"role": "assistant", "content": "", "reasoning_content": text, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": text},
+    ]
+    roomy = copy(chat_format)
+    roomy.max_model_len = 1 << 20
+    prompt = build_prompt(roomy, messages=messages, tools=TOOLS)
+    encoding = chat_format.encoding.with_tokenizer(RECIPE_TOKENIZER)
+    assert prompt.token_ids == encoding.encode(prompt.request.conversation)

@@ -12,17 +12,16 @@ from chat_helpers import (
     TOOLS,
     build_prompt,
     grammar_accepts,
+    new_matcher,
     start_parser,
     write_harmony_model,
 )
 from serving import HELLO, WEATHER
 
 from minidsv4 import RequestError
-from minidsv4.configs.files import load_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.outputs import Output
-from minidsv4.engine.sampling.grammar import Grammars
 from minidsv4.text.chat_format import ChatFormat
 from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.output_processor import OutputProcessor
@@ -50,11 +49,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def chat_format(folder):
     return ChatFormat(Tokenizer(EngineOptions(model=str(folder))), "llama", 4096)
-
-
-@pytest.fixture(scope="module")
-def grammars(folder):
-    return Grammars(str(folder), load_config(folder))
 
 
 def prompt(chat_format, **body):
@@ -290,11 +284,9 @@ def test_an_answer_that_spells_markup_in_ordinary_tokens_stays_text(chat_format)
         (OutputConstraints(schema={"type": "object"}), PREAMBLE + FINAL + "{}", False),
     ],
 )
-def test_the_grammar_allows_harmony_and_no_more(
-    chat_format, grammars, constraints, answer, allowed
-):
-    matcher = grammars.matcher(
-        build_prompt(chat_format, constraints, tools=TOOLS, reasoning_effort="high").grammar
+def test_the_grammar_allows_harmony_and_no_more(chat_format, folder, constraints, answer, allowed):
+    matcher = new_matcher(
+        folder, build_prompt(chat_format, constraints, tools=TOOLS, reasoning_effort="high").grammar
     )
 
     assert grammar_accepts(matcher, chat_format.tokenizer.encode(answer), RETURN) == allowed

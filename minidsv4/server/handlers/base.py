@@ -10,8 +10,9 @@ from minidsv4.server.serialization import SSE_DONE, sse_event
 from minidsv4.server.served_model import ServedModel
 from minidsv4.text.output_processor import OutputProcessor
 
-# Bounds the memory that one request's prompts and their logprobs can take.
-MAX_PROMPT_ENTRIES = 1 << 24
+# These bound the memory of one request. A logprob takes some hundred bytes until it is sent.
+MAX_PROMPT_TOKENS = 1 << 24  # over all choices
+MAX_LOGPROB_ENTRIES = 1 << 22
 
 
 class GenerationHandler(ABC):
@@ -31,19 +32,33 @@ class GenerationHandler(ABC):
         self.stream = stream
         self.num_prompt_tokens = sum(map(len, prompts))
 
-        num_entries = self.num_prompt_tokens * params.n
-        if params.prompt_logprobs_from and params.logprobs:
-            num_entries *= 1 + params.logprobs
-        if num_entries > MAX_PROMPT_ENTRIES:
-            raise RequestError(
-                f"prompt tokens times n times echoed logprobs is {num_entries}, "
-                f"above {MAX_PROMPT_ENTRIES}"
-            )
+        num_tokens = self.num_prompt_tokens * params.n
+        if num_tokens > MAX_PROMPT_TOKENS:
+            raise RequestError(f"prompt tokens times n is {num_tokens}, above {MAX_PROMPT_TOKENS}")
         for prompt in prompts:
             model.limits.check(prompt, params)
+        self._num_scored_tokens = 0
+        if params.logprobs is not None:
+            num_echoed = 0
+            if params.prompt_logprobs_from:
+                first = params.prompt_logprobs_from
+                num_echoed = sum(max(0, len(prompt) - first) for prompt in prompts)
+            num_generated = len(prompts) * (params.max_tokens or 0)
+            self._check_logprobs(params.n * (num_echoed + num_generated))
+
+    def _check_logprobs(self, num_tokens: int) -> None:
+        num_entries = num_tokens * (1 + (self.params.logprobs or 0))
+        if num_entries > MAX_LOGPROB_ENTRIES:
+            raise RequestError(
+                f"n times the scored tokens (max_tokens, and any echoed) times 1 + logprobs is "
+                f"{num_entries}, above the limit of {MAX_LOGPROB_ENTRIES}"
+            )
 
     def process_output(self, index: int, output: Output) -> bool:
         """Take one step's output for choice `index`. True once that choice has ended."""
+        # Without `max_tokens`, the size of an answer is known only as it grows.
+        self._num_scored_tokens += len(output.logprobs)
+        self._check_logprobs(self._num_scored_tokens)
         return self.processors[index].process(output)
 
     @abstractmethod

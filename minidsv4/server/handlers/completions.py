@@ -13,7 +13,7 @@ from minidsv4.server.serialization import sse_event
 from minidsv4.server.served_model import ServedModel
 from minidsv4.text.grammars import json_grammar
 from minidsv4.text.output_processor import OutputProcessor
-from minidsv4.text.tokenizer import as_prompt_list
+from minidsv4.text.tokenizer import MAX_TOKENS, as_prompt_list
 
 MAX_CHOICES = 2048  # prompts times n
 
@@ -43,10 +43,16 @@ class CompletionHandler(GenerationHandler):
             )
         params = _sampling_params(request)
         tokenizer = model.tokenizer
-        prompts = [
-            tokenizer.encode_prompt(prompt, model.limits.max_model_len, request.add_special_tokens)
-            for prompt in self.raw_prompts
-        ]
+        max_model_len = model.limits.max_model_len
+        prompts = []
+        num_tokens = 0
+        for prompt in self.raw_prompts:
+            prompts.append(
+                tokenizer.encode_prompt(prompt, max_model_len, request.add_special_tokens)
+            )
+            num_tokens += len(prompts[-1])
+            if num_tokens > MAX_TOKENS:
+                raise RequestError(f"the prompts exceed the limit of {MAX_TOKENS} tokens in all")
         super().__init__(model, prompts, params, request.stream)
 
         spellings = {}

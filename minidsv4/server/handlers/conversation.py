@@ -82,7 +82,7 @@ class ConversationHandler(GenerationHandler):
         if index not in self._started_choices:
             self._started_choices.add(index)
             parser.start(self.num_prompt_tokens, output.cached_tokens)
-        finished = processor.process(output)
+        finished = super().process_output(index, output)
         if processor.finish_reason:
             parser.finish(processor.finish_reason)
         return finished
