@@ -52,7 +52,7 @@ def num_fitting(kv_pool: str, max_requests: int, length: int) -> int:
     scheduler = Scheduler(cache, max_rows=8192, replay_enabled=True, budget=None)
 
     for request_id in range(min(max_requests, 10_000_000 // length)):
-        scheduler.waiting.append(prompt_only_request(request_id, length))
+        scheduler.add(prompt_only_request(request_id, length))
     while step := scheduler.schedule_without_preemption():
         for span in step.spans:
             scheduler.confirm(span, span.num_sampled)

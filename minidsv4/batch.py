@@ -1,5 +1,6 @@
 """What one step hands the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -52,3 +53,7 @@ class Batch:
     window_read_slots: Tensor  # int32 [rows, window]
     replay_window_read_slots: Tensor  # the same from the replay start on, for layers after the cut
     groups: dict[int, CompressionGroups]  # by compression ratio
+
+
+# Is shown a tensor [rows, ...] as the model makes it. A step that replays a CUDA graph calls none.
+Hook = Callable[[Tensor, Batch], None]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from minidsv4.batch import Batch
 from minidsv4.engine.runner import ModelRunner
-from minidsv4.kernels.ops.moe import Routes
 from minidsv4.model.deepseek_v41 import DeepseekV41
 from minidsv4.model.footprint import dense_bytes, dense_weights, find_all
 from minidsv4.model.layers.moe import MoE
@@ -55,10 +55,10 @@ def distinct_experts(
 ) -> dict[MoE, float]:
     """For each layer, the median over the last steps of `generate`, which runs without graphs."""
     layers = find_all([runner.stages.model, runner.stages.drafter], MoE)
-    counts: dict[MoE, list[Tensor]] = {layer: [] for layer in layers}
+    counts: dict[MoE, list[int]] = {layer: [] for layer in layers}
 
-    def count(layer: MoE, routes: Routes) -> None:
-        counts[layer].append(routes.counts.count_nonzero())
+    def count(layer: MoE, topk_ids: Tensor, batch: Batch) -> None:
+        counts[layer].append(len(topk_ids.unique()))
 
     runner.use_graphs = False
     for layer in layers:
@@ -69,9 +69,7 @@ def distinct_experts(
         runner.use_graphs = True
         for layer in layers:
             layer.on_route = None
-    return {
-        layer: float(torch.stack(counts[layer][-num_steps:]).float().median()) for layer in layers
-    }
+    return {layer: statistics.median_low(counts[layer][-num_steps:]) for layer in layers}
 
 
 def decode_work(runner: ModelRunner, distinct: dict[MoE, float]) -> Work:

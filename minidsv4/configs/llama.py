@@ -7,10 +7,24 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 from minidsv4.configs.model import ModelConfig, Yarn, section
 
 
+class Llama3Scaling(BaseModel):
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must exceed low_freq_factor")
+        return self
+
+
 class GroupedQueryConfig(ModelConfig):
     intermediate_size: PositiveInt
     num_key_value_heads: PositiveInt
     yarn: Yarn | None = None
+    llama3: Llama3Scaling | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -23,8 +37,8 @@ class GroupedQueryConfig(ModelConfig):
         num_heads = raw.get("num_attention_heads")
         hidden_size = raw.get("hidden_size")
         defaults = {"num_key_value_heads": num_heads}
-        if rope["rope_type"] == "yarn":
-            defaults["yarn"] = rope
+        if rope["rope_type"] in ("yarn", "llama3"):
+            defaults[rope["rope_type"]] = rope
         if isinstance(num_heads, int) and isinstance(hidden_size, int) and num_heads > 0:
             defaults["head_dim"] = hidden_size // num_heads
         given = {key: value for key, value in (raw | rope).items() if value is not None}
@@ -43,7 +57,7 @@ class GroupedQueryConfig(ModelConfig):
 
 class LlamaConfig(GroupedQueryConfig):
     mlp_bias: Literal[False] = False
-    rope_type: Literal["default"] = "default"
+    rope_type: Literal["default", "llama3"] = "default"
 
     @property
     def sharded_sizes(self) -> list[int]:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_STOP_TOKENS = 1024
 MAX_GRAMMAR_LENGTH = 1 << 20
 
 
@@ -32,14 +33,18 @@ class CommonSamplingFields(BaseModel):
     min_p: float = Field(0.0, ge=0, le=1)
     seed: int | None = None
     stop: StopStrings = []
-    stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKENS, fail_fast=True)
     ignore_eos: bool = False
+    min_tokens: int = Field(0, ge=0, lt=2**24)  # before which nothing stops the output
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=MAX_BIASES, fail_fast=True
     )
+    priority: int = Field(0, ge=-(2**63), lt=2**63)  # lower is served first, and preempted last
+    # Only requests with the same salt share cached prefixes.
+    cache_salt: str | None = Field(None, max_length=1024)
 
 
 class SamplingParams(CommonSamplingFields):
@@ -58,6 +63,15 @@ class SamplingParams(CommonSamplingFields):
     # A grammar that the output must follow, in llguidance's Lark syntax.
     grammar: str | None = Field(None, max_length=MAX_GRAMMAR_LENGTH)
 
+    # For the library alone: see `Completion`. Such a request runs without graphs or a prefix hit.
+    return_logits: bool = False
+    return_hidden_states: list[int] = []  # the ids of layers
+    return_routed_experts: bool = False
+
+    @property
+    def wants_trace(self) -> bool:
+        return self.return_logits or bool(self.return_hidden_states) or self.return_routed_experts
+
     @property
     def penalised(self) -> bool:
         """Whether any of the three penalties is on."""
@@ -70,4 +84,10 @@ class SamplingParams(CommonSamplingFields):
                 "ignore_eos cannot go with a response format or enforced tool calls, "
                 "which end in EOS"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_min_tokens(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
         return self

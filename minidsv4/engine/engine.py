@@ -1,5 +1,6 @@
 """The loop: launch a step, and meanwhile take in the results of the one before it."""
 
+import functools
 import hashlib
 import random
 import secrets
@@ -20,10 +21,16 @@ from minidsv4.engine.scheduler import Scheduler
 from minidsv4.engine.startup.build import build_runner
 from minidsv4.engine.startup.cluster import join_ranks
 from minidsv4.engine.startup.device import choose_device
+from minidsv4.engine.startup.loading import Weights, create_loader, with_device_defaults
+from minidsv4.engine.startup.reloading import replace_weights
 from minidsv4.engine.startup.warmup import create_budget
 from minidsv4.engine.step import Step
+from minidsv4.engine.trace import Trace
+from minidsv4.engine.tracing import tracing
 from minidsv4.engine.transfer import Download
+from minidsv4.errors import RequestError
 from minidsv4.mem_cache.manager import KVCacheManager
+from minidsv4.model.layers.moe import MoE
 
 
 @dataclass
@@ -50,9 +57,9 @@ class Engine:
 
     def __init__(self, options: EngineOptions, tp: TensorParallelGroup | None = None) -> None:
         """Without `tp`, the ranks find each other through the environment."""
-        self.options = options
         self.config = checked_config(options)
         device = choose_device(options)
+        self.options = options = with_device_defaults(options, device)
         self.tp = tp or join_ranks(options, device)
         self.runner, capacity = build_runner(options, self.config, device, self.tp)
         self.model = self.runner.stages.model
@@ -109,9 +116,10 @@ class Engine:
             replay_start=self.model.replay_start(self.options.decoder_replay, first_scored_token),
             next_scored_token=first_scored_token,
             matcher=matcher,
+            trace=self._new_trace(params),
         )
         self.requests[request_id] = request
-        self.scheduler.waiting.append(request)
+        self.scheduler.add(request)
 
     def abort(self, request_id: int) -> None:
         request = self.requests.pop(request_id, None)
@@ -131,18 +139,36 @@ class Engine:
         self.scheduler.running.clear()
 
     @torch.no_grad()
+    def load_weights(self, weights: Weights) -> None:
+        """Replace all weights in place. Requests and cached pages go, as they rest on the old."""
+        self.reset()
+        loader_on = functools.partial(create_loader, self.options, self.config, weights, self.tp)
+        replace_weights(self.runner.stages, loader_on)
+
+    @torch.no_grad()
     def step(self) -> list[Output]:
         """On a GPU, the outputs are those of the step that the previous call launched."""
         step = self.scheduler.schedule()
         if step is None:
             return self._collect()
-        forward = self.runner.forward(step)
-        # This comes before sampling, because a grammar's mask depends on the previous token.
-        outputs = self._collect()
-        self.launched = LaunchedStep(step, self.runner.sample(step, forward))
+        with tracing(self.runner.stages, step):
+            forward = self.runner.forward(step)
+            # This comes before sampling, because a grammar's mask depends on the previous token.
+            outputs = self._collect()
+            self.launched = LaunchedStep(step, self.runner.sample(step, forward))
         if not self.overlap:
             outputs += self._collect()
         return outputs
+
+    def _new_trace(self, params: SamplingParams) -> Trace | None:
+        if not params.wants_trace:
+            return None
+        layers = self.model.layers
+        if not set(params.return_hidden_states) <= set(range(len(layers))):
+            raise RequestError(f"return_hidden_states: the layers are 0 to {len(layers) - 1}")
+        if params.return_routed_experts and not isinstance(layers[0].ffn, MoE):
+            raise RequestError("return_routed_experts: the model has no experts")
+        return Trace()
 
     def _collect(self) -> list[Output]:
         """Wait for the launched step, and apply its results."""

@@ -31,6 +31,11 @@ class Output(msgspec.Struct, omit_defaults=True):
     prompt_logprobs: list[Logprobs] = msgspec.field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None  # why the request could not go on
+    # The request's totals so far.
+    queue_seconds: float = 0.0  # from its arrival in the engine to its first admission
+    skipped_rows: int = 0  # by replay
+    drafts: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> l
     prompt_logprobs = _to_list(sampled.prompt_logprobs)
     outputs = []
     scored_end = 0
-    for span, (first, num_kept) in zip(step.spans, sampled.kept.tolist(), strict=True):
+    for index, (first, num_kept) in enumerate(sampled.kept.tolist()):
+        span = step.spans[index]
         scored_start = scored_end
         scored_end += len(span.scored_rows)
         request = span.request
@@ -23,6 +24,10 @@ def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> l
 
         new_tokens, finish_reason = _append_tokens(request, token_ids[first : first + num_kept])
         scheduler.confirm(span, len(new_tokens))
+        request.num_skipped_rows += span.num_skipped
+        if step.num_proposals and index < len(step.decodes):
+            request.num_drafts += 1
+            request.num_accepted_tokens += num_kept - 1
         # Only rank 0 knows of an error, so ending the request is left to the caller.
         error = request.matcher.advance(new_tokens) if request.matcher else None
         output = Output(
@@ -31,6 +36,10 @@ def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> l
             tokens=new_tokens,
             finish_reason=finish_reason,
             error=error,
+            queue_seconds=request.queue_seconds,
+            skipped_rows=request.num_skipped_rows,
+            drafts=request.num_drafts,
+            accepted_tokens=request.num_accepted_tokens,
         )
         num_top = request.params.logprobs
         output.prompt_logprobs = _truncate(prompt_logprobs[scored_start:scored_end], num_top or 0)

@@ -1,10 +1,13 @@
 """A request inside the engine."""
 
+import time
 from dataclasses import dataclass, field
 
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.outputs import FinishReason
 from minidsv4.engine.sampling.grammar_client import Matcher
+from minidsv4.engine.trace import Trace
+from minidsv4.mem_cache.prefix import PrefixHasher
 
 
 @dataclass(eq=False)
@@ -19,14 +22,26 @@ class Request:
     replay_start: int  # fixed at admission, whatever the chunks and preemptions
     # The first prompt token whose logprob is wanted and not yet scheduled, or the prompt's length.
     next_scored_token: int
-    page_hashes: list[bytes] = field(default_factory=list)
+    arrival_order: int = 0
+    prefix: PrefixHasher = field(init=False)
     num_cached_tokens: int | None = None  # the prefix hit of its first admission
     matcher: Matcher | None = None  # its grammar, after the output so far; on rank 0 only
+    trace: Trace | None = None
+
+    # For its statistics. Ranks have different clocks, so no decision may rest on these.
+    arrival_time: float = field(default_factory=time.monotonic)
+    queue_seconds: float = 0.0
+    num_skipped_rows: int = 0
+    num_drafts: int = 0
+    num_accepted_tokens: int = 0
 
     # While it runs:
     prefill_end: int = 0  # len(token_ids) at its latest admission
     num_computed_tokens: int = 0  # positions that the host knows to have run
     num_in_flight: int = 0  # at most this many more have been launched
+
+    def __post_init__(self) -> None:
+        self.prefix = PrefixHasher(self.token_ids, self.params.cache_salt)
 
     @property
     def num_scheduled_tokens(self) -> int:

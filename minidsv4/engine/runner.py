@@ -48,7 +48,7 @@ class ModelRunner:
         return self.stages.draft(num_requests)
 
     def run_model(self, step: Step) -> FinalRows | None:
-        if self.use_graphs and self.graphs.covers(step):
+        if self.use_graphs and self.graphs.covers(step) and not step.is_traced:
             return self.graphs.replay(step)
         if not step.uses_replay_batch:
             return self.stages.whole(step.shape, step.uses_replay_batch)

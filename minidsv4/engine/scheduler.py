@@ -1,5 +1,8 @@
 """Which rows run next. It plans while the previous step runs, so it allocates to upper bounds."""
 
+import bisect
+import itertools
+import time
 from collections import deque
 
 from minidsv4.engine.request import Request
@@ -9,7 +12,10 @@ from minidsv4.speculative.budget import RowBudget
 
 
 class Scheduler:
-    """First come, first served, in one budget of rows: decodes, their proposals, then prefills."""
+    """Fills one budget of rows: with decodes, then their proposals, then prefills.
+
+    Requests are admitted by priority, and within one priority in the order of their arrival.
+    """
 
     def __init__(
         self, cache: KVCacheManager, max_rows: int, replay_enabled: bool, budget: RowBudget | None
@@ -19,24 +25,29 @@ class Scheduler:
         self.replay_enabled = replay_enabled
         self.budget = budget
         self.block_size = budget.block_size if budget else 0  # the most proposals of one request
-        self.waiting: deque[Request] = deque()
+        self.waiting: list[Request] = []  # by precedence
         self.running: dict[Request, Allocation] = {}  # oldest first
         self.preemptions = 0
+        self._arrivals = itertools.count()
+
+    def add(self, request: Request) -> None:
+        request.arrival_order = next(self._arrivals)
+        bisect.insort(self.waiting, request, key=_precedence)
 
     def schedule(self) -> Step | None:
-        """A request that finds no page sits out. Only when all do is the youngest preempted."""
+        """A request that finds no page sits out. Only when all do is the last one preempted."""
         while True:
             step = self.schedule_without_preemption()
             pages_may_come = any(request.num_in_flight for request in self.running)
             if step or pages_may_come or not self.running:
                 return step
-            self.preempt(next(reversed(self.running)))
+            self.preempt(max(self.running, key=_precedence))
 
     def preempt(self, request: Request) -> None:
         """It will resume as a prefill of all its tokens."""
         assert not request.num_in_flight
         self.remove(request)
-        self.waiting.appendleft(request)
+        bisect.insort(self.waiting, request, key=_precedence)
         self.preemptions += 1
 
     def confirm(self, span: Span, num_new_tokens: int) -> None:
@@ -44,9 +55,7 @@ class Scheduler:
         request = span.request
         request.num_in_flight -= span.max_advance
         request.num_computed_tokens += span.num_rows - span.num_sampled + num_new_tokens
-        allocation = self.running[request]
-        seq_len = request.num_computed_tokens
-        self.cache.confirm(allocation, request.token_ids, request.page_hashes, seq_len)
+        self.cache.confirm(self.running[request], request.num_computed_tokens)
 
     def remove(self, request: Request) -> None:
         """A launched step may still use its pages, but their next owner's step runs after it."""
@@ -79,7 +88,7 @@ class Scheduler:
         return self.cache.reserve(self.running[request], min(end, request.max_num_tokens))
 
     def _schedule_prefills(self, room: int, may_admit: bool) -> list[Span]:
-        prefilling = deque(request for request in self.running if _needs_prefill(request))
+        prefilling = deque(sorted(filter(_needs_prefill, self.running), key=_precedence))
         spans = []
         while room:
             request = None
@@ -100,22 +109,24 @@ class Scheduler:
             return None
         request = self.waiting[0]
         allocation = self.cache.admit(
-            request.token_ids,
-            request.page_hashes,
+            request.prefix,
             max_hit=self._max_hit(request),
             spare_pages=len(self.running),  # or the newcomer would be preempted at once
             first_chunk=room,
         )
         if allocation is None:
             return None
-        self.running[self.waiting.popleft()] = allocation
+        self.running[self.waiting.pop(0)] = allocation
         request.num_computed_tokens = allocation.num_cached_tokens
         request.prefill_end = len(request.token_ids)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = allocation.num_cached_tokens
+            request.queue_seconds = time.monotonic() - request.arrival_time
         return request
 
     def _max_hit(self, request: Request) -> int:
+        if request.trace:  # it wants the values of every row
+            return 0
         max_hit = len(request.token_ids) - 1  # a row must be left to run
         if self.replay_enabled:
             # Entries after the cut exist only from their writer's replay start on, so a request
@@ -167,6 +178,11 @@ class Scheduler:
             page_updates += allocation.unsent
             allocation.unsent.clear()
         return Step(decodes, prefills, num_proposals, max_seq_len, admitted, page_updates)
+
+
+def _precedence(request: Request) -> tuple[int, int]:
+    """The least is admitted first, and the greatest is preempted first."""
+    return request.params.priority, request.arrival_order
 
 
 def _needs_prefill(request: Request) -> bool:

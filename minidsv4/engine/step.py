@@ -56,6 +56,10 @@ class Step:
         """
         return self.num_replay_rows < self.num_rows
 
+    @cached_property
+    def is_traced(self) -> bool:
+        return any(span.request.trace for span in self.spans)
+
     @property
     def shape(self) -> BatchShape:
         """Of the batch of all rows."""

@@ -11,6 +11,7 @@ class PageAllocator:
     """Each page but the sink's is in exactly one state: free, referenced, or only cached."""
 
     def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
         self.free = list(range(num_pages, SINK, -1))
         self.ref_counts: dict[int, int] = {}  # of the pages that requests hold
         self.evictable: OrderedDict[int, None] = OrderedDict()  # least recently released first

@@ -1,13 +1,12 @@
 """Which request holds which pages, and the prefix cache."""
 
-import hashlib
-from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 
 from minidsv4.kernels.sizes import cdiv
-from minidsv4.mem_cache.allocator import PageAllocator
+from minidsv4.mem_cache.allocator import PageAllocator, PageKey
 from minidsv4.mem_cache.pools import BaseSWAKVPool
+from minidsv4.mem_cache.prefix import PrefixHasher
 from minidsv4.mem_cache.translator import SINK, PageUpdate, Space
 
 
@@ -15,6 +14,7 @@ from minidsv4.mem_cache.translator import SINK, PageUpdate, Space
 class Allocation:
     """One running request's share of the cache. Its page i holds positions from i · page_size."""
 
+    prefix: PrefixHasher
     request_index: int  # its row in the page tables, and in every other table on the device
     num_cached_tokens: int  # the length of its prefix hit
     pages: dict[Space, dict[int, int]]  # from i to the pool's page, ascending
@@ -27,7 +27,7 @@ class KVCacheManager:
     """A page is cached under the hash of all tokens up to its end, in each id space on its own.
 
     So window pages that slid out stay until their space is needed, and whoever recomputes one
-    restores it. `page_hashes` is a request's list of those hashes, which is extended as needed.
+    restores it.
     """
 
     def __init__(self, pool: BaseSWAKVPool, max_requests: int, prefix_caching: bool) -> None:
@@ -47,10 +47,14 @@ class KVCacheManager:
     def pages_in_use(self) -> int:
         return sum(len(allocator.ref_counts) for allocator in set(self.allocators.values()))
 
+    @property
+    def usage(self) -> float:
+        """The share of pages that requests hold, in the id space where that is largest."""
+        return max(len(a.ref_counts) / a.num_pages for a in self.allocators.values())
+
     def admit(
         self,
-        token_ids: list[int],
-        page_hashes: list[bytes],
+        prefix: PrefixHasher,
         max_hit: int,
         spare_pages: int,
         first_chunk: int,
@@ -61,23 +65,24 @@ class KVCacheManager:
         """
         if not self.free_request_indices:
             return None
-        hit_pages = self._longest_hit(token_ids, page_hashes, max_hit // self.page_size)
+        hit_pages = self._longest_hit(prefix, max_hit // self.page_size)
         hit = hit_pages * self.page_size
         shared = {space: range(self._first_needed(space, hit), hit_pages) for space in Space}
 
-        num_new = len(token_ids) - hit
+        num_new = len(prefix.token_ids) - hit
         needed = {
             Space.FULL: cdiv(num_new, self.page_size) + spare_pages,
             Space.WINDOW: cdiv(min(num_new, first_chunk), self.page_size),
         }
         for space, allocator in self.allocators.items():
             # A cached page that nobody holds counts as available until this request takes it.
-            cached = (allocator.page_of[space, page_hashes[i]] for i in shared[space])
+            cached = (allocator.page_of[self._key(space, prefix, i)] for i in shared[space])
             needed[space] += sum(page not in allocator.ref_counts for page in cached)
         if not self._can_allocate(needed):
             return None
 
         allocation = Allocation(
+            prefix=prefix,
             request_index=self.free_request_indices.pop(),
             num_cached_tokens=hit,
             pages={space: {} for space in self.allocators},
@@ -86,8 +91,8 @@ class KVCacheManager:
         )
         for space, allocator in self.allocators.items():
             for i in shared[space]:
-                _attach(allocation, space, i, allocator.acquire_cached((space, page_hashes[i])))
-        self._grow(allocation, Space.FULL, cdiv(len(token_ids), self.page_size))
+                _attach(allocation, space, i, allocator.acquire_cached(self._key(space, prefix, i)))
+        self._grow(allocation, Space.FULL, cdiv(len(prefix.token_ids), self.page_size))
         return allocation
 
     def reserve(self, allocation: Allocation, seq_len: int) -> bool:
@@ -102,16 +107,14 @@ class KVCacheManager:
             self._grow(allocation, space, num_pages)
         return True
 
-    def confirm(
-        self, allocation: Allocation, token_ids: list[int], page_hashes: list[bytes], seq_len: int
-    ) -> None:
+    def confirm(self, allocation: Allocation, seq_len: int) -> None:
         """The positions below `seq_len` are final: publish their pages, and free what slid out."""
         num_complete = seq_len // self.page_size
         if self.prefix_caching and num_complete > allocation.num_published:
-            self._extend_hashes(token_ids, page_hashes, num_complete)
             for space, allocator in self.allocators.items():
                 for i in range(allocation.num_published, num_complete):
-                    allocator.publish(allocation.pages[space][i], (space, page_hashes[i]))
+                    key = self._key(space, allocation.prefix, i)
+                    allocator.publish(allocation.pages[space][i], key)
             allocation.num_published = num_complete
 
         for space, pages in allocation.pages.items():
@@ -147,33 +150,28 @@ class KVCacheManager:
             _attach(allocation, space, i, self.allocators[space].allocate())
             allocation.next_page[space] = i + 1
 
-    def _extend_hashes(self, token_ids: list[int], page_hashes: list[bytes], count: int) -> None:
-        for i in range(len(page_hashes), count):
-            parent = page_hashes[-1] if page_hashes else b""
-            tokens = array("i", token_ids[i * self.page_size : (i + 1) * self.page_size])
-            page_hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+    def _key(self, space: Space, prefix: PrefixHasher, index: int) -> PageKey:
+        return space, prefix.page_hash(index, self.page_size)
 
-    def _longest_hit(self, token_ids: list[int], page_hashes: list[bytes], max_pages: int) -> int:
+    def _is_cached(self, space: Space, prefix: PrefixHasher, index: int) -> bool:
+        return self._key(space, prefix, index) in self.allocators[space].page_of
+
+    def _longest_hit(self, prefix: PrefixHasher, max_pages: int) -> int:
         """In pages: the last boundary that has every full page before it, and its look-back."""
         if not self.prefix_caching:
             return 0
         num_pages = 0
-        while num_pages < max_pages:
-            self._extend_hashes(token_ids, page_hashes, num_pages + 1)
-            if (Space.FULL, page_hashes[num_pages]) not in self.allocators[Space.FULL].page_of:
-                break
+        while num_pages < max_pages and self._is_cached(Space.FULL, prefix, num_pages):
             num_pages += 1
-        while not self._has_look_back(page_hashes, num_pages):
+        while not self._has_look_back(prefix, num_pages):
             num_pages -= 1
         return num_pages
 
-    def _has_look_back(self, page_hashes: list[bytes], num_pages: int) -> bool:
-        allocator = self.allocators.get(Space.WINDOW)
-        if allocator is None:
+    def _has_look_back(self, prefix: PrefixHasher, num_pages: int) -> bool:
+        if Space.WINDOW not in self.allocators:
             return True
         first = self._first_needed(Space.WINDOW, num_pages * self.page_size)
-        keys = ((Space.WINDOW, page_hash) for page_hash in page_hashes[first:num_pages])
-        return all(key in allocator.page_of for key in keys)
+        return all(self._is_cached(Space.WINDOW, prefix, i) for i in range(first, num_pages))
 
 
 def _attach(allocation: Allocation, space: Space, index: int, page: int) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -38,6 +38,7 @@ class Model(ABC, Generic[Pool, State]):
 
     embed: Embedding
     head: LMHead
+    layers: list[Any]  # blocks, each with an `ffn` and an `on_output` hook
 
     @property
     def token_history_length(self) -> int:

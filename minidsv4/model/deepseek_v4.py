@@ -125,7 +125,9 @@ class Block(v41.Block):
 
         x = hc_pre_v4(streams, self.hc_ffn, self.ffn_norm)
         mixes = hc_mixes(streams, self.hc_ffn)
-        streams = hc_post(self.ffn(x, batch.token_ids), streams, mixes)
+        streams = hc_post(self.ffn(x, batch), streams, mixes)
+        if self.on_output:
+            self.on_output(streams.values, batch)
         return streams, selection
 
     def write_kv(self, streams: Streams, batch: Batch, pool: DeepseekKVPool) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from minidsv4.attention.base import AttentionBackend
-from minidsv4.batch import Batch
+from minidsv4.batch import Batch, Hook
 from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.configs.options import ReplayMode
 from minidsv4.distributed import TensorParallelGroup
@@ -105,6 +105,7 @@ class Block:
     ffn_norm: RMSNorm
     hc_attn: Mixer
     hc_ffn: Mixer
+    on_output: Hook | None = None
 
     def __call__(
         self,
@@ -121,7 +122,9 @@ class Block:
 
         x = hc_pre(streams, self.ffn_norm)
         mixes = hc_mixes(streams, self.hc_ffn)
-        streams = hc_post(self.ffn(x, batch.token_ids), streams, mixes)
+        streams = hc_post(self.ffn(x, batch), streams, mixes)
+        if self.on_output:
+            self.on_output(streams.values, batch)
         return streams, selection
 
     def write_kv(self, streams: Streams, batch: Batch, pool: DeepseekKVPool) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from minidsv4.attention.base import AttentionBackend
-from minidsv4.batch import Batch
+from minidsv4.batch import Batch, Hook
 from minidsv4.configs.llama import GroupedQueryConfig
 from minidsv4.configs.options import ReplayMode
 from minidsv4.distributed import TensorParallelGroup
@@ -61,7 +61,7 @@ class MLP:
     def input_size(self) -> int:
         return self.gate_up_proj.shape[1]
 
-    def __call__(self, x: Tensor, token_ids: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         intermediate = swiglu(linear_unquantized(x, self.gate_up_proj), SwiGLU())
         return self.tp.all_reduce(linear_unquantized(intermediate, self.down_proj))
 
@@ -72,6 +72,7 @@ class Block:
     ffn: MLP | MoE
     attn_norm: RMSNorm
     ffn_norm: RMSNorm
+    on_output: Hook | None = None
 
     def finish(
         self,
@@ -84,7 +85,10 @@ class Block:
         """All that follows the layer's KV write. Returns the next layer's x, and the residual."""
         y = self.attn.attend(q, batch, pool)
         x, residual = fused_add_rmsnorm(y, residual, self.ffn_norm, pad_to=self.ffn.input_size)
-        return fused_add_rmsnorm(self.ffn(x, batch.token_ids), residual, next_norm)
+        x, residual = fused_add_rmsnorm(self.ffn(x, batch), residual, next_norm)
+        if self.on_output:
+            self.on_output(residual, batch)
+        return x, residual
 
 
 @dataclass(frozen=True)

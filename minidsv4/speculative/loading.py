@@ -1,12 +1,18 @@
 """DSpark's tensors. Its layers are sharded as the model's are, and every rank has the rest."""
 
+from typing import Any
+
+from minidsv4.model.base import Model
 from minidsv4.model.deepseek_v4 import DeepseekV4
-from minidsv4.model.deepseek_v41 import DeepseekV41
+from minidsv4.model.loading.base import ModelLoader
 from minidsv4.model.loading.deepseek_v41 import DeepseekV41Loader
 from minidsv4.speculative.dspark import DSpark, DSparkV4
 
 
-def load_drafter(loader: DeepseekV41Loader, model: DeepseekV41) -> DSpark:
+def load_drafter(loader: ModelLoader[Any], model: Model[Any, Any]) -> DSpark | None:
+    if not loader.with_drafter:
+        return None
+    assert isinstance(loader, DeepseekV41Loader), "no other architecture has a drafter"
     config = loader.config
     hidden_size = config.hidden_size
     markov_rank = config.dspark_markov_rank

@@ -100,10 +100,10 @@ def test_a_shard_that_cannot_be_mapped_is_named(spare_gib):
         file.truncate(file.tell() + size)  # sparse, so it takes no room
     output = python(f"""
 import pathlib, psutil, resource, torch
-from minidsv4.model.loading.sources import Checkpoint
+from minidsv4.model.loading.sources import SafetensorsFolder
 limit = psutil.Process().memory_info().vms + ({spare_gib} << 30)
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-Checkpoint(pathlib.Path({str(shard.parent)!r}), torch.device("cpu"), {{}})
+SafetensorsFolder(pathlib.Path({str(shard.parent)!r}))
 """)
     assert f"StartupError: {shard} cannot be memory-mapped" in output
 

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from helpers.checkpoints import IDS, VOCABULARY
-from helpers.engines import engine_for
+from helpers.engines import CPU, TRITON, engine_for
 from helpers.jobs import Job, run
 from helpers.oracles import assert_close, plain
 from transformers import (
@@ -108,3 +108,15 @@ def test_choices_of_one_seed_differ():
         engine.add(choice, job.prompt, job.params, choice)
     tokens = [output.tokens[0] for output in engine.step()]
     assert len(set(tokens)) == 4 and tokens[:1] == plain(job).tokens
+
+
+@pytest.mark.parametrize("target", [CPU.param(), TRITON.param()])
+@pytest.mark.parametrize("proposals", [0, 3])
+def test_min_tokens_holds_back_every_stop_token(target, proposals):
+    eos = engine_for().config.eos_token_id[0]
+    eager_to_stop = dict(logit_bias={eos: 50, 7: 40}, stop_token_ids=[7], ignore_eos=False)
+    jobs = [Job(IDS[:9], 12, min_tokens=count, **eager_to_stop) for count in (0, 1, 5, 12)]
+    results = run(engine_for(target=target, proposals=proposals), *jobs)
+    banned = plain(Job(IDS[:9], 12, logit_bias={eos: -100, 7: -100})).tokens
+    expected = [[eos], banned[:1] + [eos], banned[:5] + [eos], banned]
+    assert [result.tokens for result in results] == expected

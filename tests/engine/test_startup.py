@@ -93,7 +93,8 @@ def test_a_config_that_does_not_add_up_is_refused(changes, words):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        (dict(rope_parameters=dict(rope_type="llama3")), "rope_type"),
+        (dict(rope_parameters=dict(rope_type="llama3")), "llama3.factor"),
+        (dict(rope_parameters=dict(rope_type="longrope")), "rope_type"),
         (dict(rope_parameters=None, rope_scaling=dict(type="linear", factor=2)), "rope_type"),
         (dict(rope_scaling=dict(type="linear", factor=2)), "rope_type"),
         (dict(attention_bias=True), "attention_bias"),

@@ -21,6 +21,7 @@ from helpers.oracles import assert_near_plain, assert_plain, plain_engine
 from helpers.probes import engram_rows, watch
 
 from minidsv4.mem_cache.manager import KVCacheManager
+from minidsv4.mem_cache.prefix import PrefixHasher
 from minidsv4.mem_cache.translator import Space
 
 PAGE = 4  # of `engine_for`
@@ -131,20 +132,21 @@ def test_free_cached_and_held_pages_partition_each_space(seed, kind):
     rng = random.Random(seed)
     pool = engine_with(kind, kv_cache_tokens=64).pool
     cache = KVCacheManager(pool, 4, prefix_caching=True)
-    live = {}  # allocation -> (tokens, page hashes, length)
+    live = {}  # allocation -> (tokens, length)
     written = {}  # (allocator, page) -> (space, prefix)
     num_hits = 0
 
     def admit():
         tokens = [t for _ in range(rng.randint(1, 8)) for t in [rng.random() < 0.2] * PAGE] + [0]
-        hashes = []
-        allocation = cache.admit(tokens, hashes, len(tokens) - 1, spare_pages=0, first_chunk=0)
+        allocation = cache.admit(
+            PrefixHasher(tokens), len(tokens) - 1, spare_pages=0, first_chunk=0
+        )
         if allocation:
-            live[allocation] = tokens, hashes, allocation.num_cached_tokens
+            live[allocation] = tokens, allocation.num_cached_tokens
         return bool(allocation and allocation.num_cached_tokens)
 
     def grow_or_release(allocation):
-        tokens, hashes, length = live[allocation]
+        tokens, length = live[allocation]
         end = length + rng.randint(1, 9)
         tokens += [0] * max(0, end - len(tokens))
         if rng.random() >= 0.8 or not cache.reserve(allocation, end):
@@ -155,8 +157,8 @@ def test_free_cached_and_held_pages_partition_each_space(seed, kind):
             for index in range(length // PAGE, -(-end // PAGE)):
                 prefix = tokens[: min(end, (index + 1) * PAGE)]
                 written[cache.allocators[space], pages[index]] = space, prefix
-        cache.confirm(allocation, tokens, hashes, end)
-        live[allocation] = tokens, hashes, end
+        cache.confirm(allocation, end)
+        live[allocation] = tokens, end
 
     for _ in range(3000):
         if rng.random() < 0.3 or not live:
@@ -164,7 +166,7 @@ def test_free_cached_and_held_pages_partition_each_space(seed, kind):
         else:
             grow_or_release(rng.choice(list(live)))
         assert_partitioned(cache, live, pool.layout.num_pages)
-        for allocation, (tokens, _, length) in live.items():
+        for allocation, (tokens, length) in live.items():
             for space, first in [(Space.FULL, 0), (Space.WINDOW, max(0, length - WINDOW))]:
                 for index in range(first // PAGE, -(-length // PAGE)):
                     found = written[cache.allocators[space], allocation.pages[space][index]]
@@ -281,3 +283,10 @@ def test_a_unified_pool_serves_the_longest_request_that_it_promises(target, cach
         static.limits.max_model_len < longest < 256
     )  # which the memory would hold without any window
     serve(unified, Job(IDS[:5], 30), Job(random_tokens(longest - 12, 3), 12), Job(IDS[:30], 9))
+
+
+def test_only_an_equal_salt_shares_a_prefix():
+    engine = engine_for(decoder_replay="off")
+    salts = [None, "a", "", "None", "a", None]
+    jobs = [Job(IDS[:21], 1, cache_salt=salt, arrives=2 * i) for i, salt in enumerate(salts)]
+    assert [result.cached_tokens for result in run(engine, *jobs)] == [0, 0, 0, 0, 20, 20]

@@ -71,6 +71,18 @@ def assert_agrees(engine, reference):
     assert_continues_greedily(result, transformers_logits(reference, LONG[:251] + result.tokens))
 
 
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+def test_llama_3_s_scaled_frequencies_agree_with_transformers(key):
+    scaling = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+    scaling |= dict(original_max_position_embeddings=64, rope_theta=500000.0)
+    model = variant(tiny_llama(), **{"rope_parameters": None, "rope_theta": 500000.0, key: scaling})
+    assert_agrees(engine_for(model), model)
+    unscaled = variant(tiny_llama(), rope_parameters=dict(rope_type="default", rope_theta=500000.0))
+    assert (
+        transformers_logits(unscaled, LONG) - transformers_logits(model, LONG)
+    ).abs().max() > 0.1
+
+
 @pytest.mark.parametrize(
     ("target", "pool", "layers"),
     [t.param(pool, 4) for t in TARGETS[1:] for pool in ("static", "unified")]

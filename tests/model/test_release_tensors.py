@@ -3,24 +3,20 @@
 import json
 import math
 import re
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from minidsv4.attention.torch_backend import TorchBackend
 from minidsv4.bench.geometry import FLASH, GPT_OSS_20B, V4_FLASH
 from minidsv4.cli import main
 from minidsv4.configs.files import CONFIGS
 from minidsv4.configs.options import EngineOptions
 from minidsv4.distributed import TensorParallelGroup
 from minidsv4.engine.engine import Engine
-from minidsv4.engine.startup.loading import LOADERS
+from minidsv4.engine.startup.loading import create_loader
 from minidsv4.errors import StartupError
 from minidsv4.model.footprint import held_bytes
-from minidsv4.model.loading.sources import Checkpoint
-from minidsv4.model.loading.weights import WeightLoader
 from minidsv4.speculative.loading import load_drafter
 
 V41 = FLASH | dict(n_routed_experts=384, dspark_n_routed_experts=128, engram_vocab_size=16_000_000)
@@ -172,27 +168,14 @@ def test_the_loader_takes_exactly_the_release_s_tensors(tmp_path, release, size)
     raw, listing = RELEASES[release]
     tensors = {name: (dtype, shape) for name, dtype, shape in listing()}
     meta = torch.device("meta")
-    shard = SimpleNamespace(
-        keys=tensors.keys,
-        get_tensor=lambda name: torch.empty(tensors[name][1], dtype=tensors[name][0], device=meta),
-    )
+    hollow = {name: torch.empty(s, dtype=t, device=meta) for name, (t, s) in tensors.items()}
     config = CONFIGS[raw["model_type"]](**raw)
-    loader_class = LOADERS[raw["model_type"]]
-    (tmp_path / "model.safetensors").touch()
-    with (
-        mock.patch("minidsv4.model.loading.sources.safe_open", lambda *_: shard),
-        mock.patch(
-            "minidsv4.model.loading.engram.classify_tokens",
-            lambda _: [token % 99092 for token in range(129280)],
-        ),
-    ):
-        source = Checkpoint(tmp_path, meta, loader_class.aliases, quiet=True)
-        weights = WeightLoader(source, BF16, 1e-6, TensorParallelGroup(size - 1, size))
-        loader = loader_class(
-            config, weights, TorchBackend(), tmp_path, engram_on_host=False, with_drafter=True
-        )
-        model = loader.load_model()
-        drafter = load_drafter(loader, model) if config.has_drafter else None
+    options = EngineOptions(model=str(tmp_path), dtype="bfloat16")
+    classes = [token % 99092 for token in range(129280)]
+    with mock.patch("minidsv4.model.loading.engram.classify_tokens", return_value=classes):
+        loader = create_loader(options, config, hollow, TensorParallelGroup(size - 1, size), meta)
+        model = loader.load_model(loader.load_layers())
+    drafter = load_drafter(loader, model)
     loader.close()
     stored = sum(dtype.itemsize * math.prod(shape) for dtype, shape in tensors.values())
     assert (

@@ -1,4 +1,4 @@
-"""The three penalties and `logit_bias`.
+"""The three penalties, `logit_bias`, and `min_tokens`, which is a bias that expires.
 
 A row's counts come from the tokens on the device up to its own position, proposals included. So
 they need no wait for the host, and nothing to undo after a rejection.
@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minidsv4.configs.sampling import MAX_BIASES
+from minidsv4.configs.sampling import MAX_BIASES, MAX_STOP_TOKENS
 from minidsv4.engine.device_state import DeviceState
 from minidsv4.engine.request import Request
 from minidsv4.engine.transfer import upload
 
 POSITIONS_AT_ONCE = 1 << 15  # bounds the temporaries of a long context
+STOP_BIAS = -1e9  # finite, so that a grammar that allows nothing else can still end the output
 
 
 class Penalties:
@@ -22,38 +23,43 @@ class Penalties:
     `logits` is float32 [rows, vocabulary]; `request_indices` and `positions` are int64 [rows].
     """
 
-    def __init__(self, state: DeviceState) -> None:
+    def __init__(self, state: DeviceState, num_eos_tokens: int) -> None:
         self.state = state
         num_indices = len(state.seq_lens)
         # The presence and frequency penalties, the repetition penalty - 1, and the prompt's length.
         self.settings = torch.zeros(num_indices, 4, device=state.device)
-        # Token ids, then their biases.
-        self.biases = torch.zeros(num_indices, 2, MAX_BIASES, device=state.device)
+        # Each is a token id, its bias, and the position from which that no longer holds.
+        max_biases = MAX_BIASES + MAX_STOP_TOKENS + num_eos_tokens
+        self.biases = torch.zeros(num_indices, max_biases, 3, device=state.device)
         self.in_use: set[int] = set()  # the indices whose rows are not zeros
 
     def load(self, request_index: int, request: Request) -> None:
         params = request.params
-        if params.penalised or params.logit_bias:
+        biases = [(token_id, bias, np.inf) for token_id, bias in params.logit_bias.items()]
+        if params.min_tokens:
+            end = request.num_prompt_tokens + params.min_tokens
+            biases += [(token_id, STOP_BIAS, end) for token_id in request.stop_token_ids]
+        if params.penalised or biases:
             settings = (
                 params.presence_penalty,
                 params.frequency_penalty,
                 params.repetition_penalty - 1,
                 request.num_prompt_tokens,
             )
-            biases = np.zeros((2, MAX_BIASES))
-            biases[0, : len(params.logit_bias)] = list(params.logit_bias.keys())
-            biases[1, : len(params.logit_bias)] = list(params.logit_bias.values())
+            padded = np.zeros(self.biases.shape[1:])
+            padded[: len(biases)] = np.reshape(biases, (-1, 3))
             self.settings[request_index] = upload(settings, self.state.device, np.float32)
-            self.biases[request_index] = upload(biases, self.state.device, np.float32)
+            self.biases[request_index] = upload(padded, self.state.device, np.float32)
             self.in_use.add(request_index)
         elif request_index in self.in_use:
             self.settings[request_index].zero_()
             self.biases[request_index].zero_()
             self.in_use.remove(request_index)
 
-    def add_biases(self, logits: Tensor, request_indices: Tensor) -> Tensor:
-        token_ids, biases = self.biases[request_indices].unbind(1)
-        return logits.scatter_add(1, token_ids.long(), biases.to(logits.dtype))
+    def add_biases(self, logits: Tensor, request_indices: Tensor, positions: Tensor) -> Tensor:
+        token_ids, biases, ends = self.biases[request_indices].unbind(2)
+        holds = positions[:, None] + 1 < ends  # a row chooses the token at the next position
+        return logits.scatter_add(1, token_ids.long(), biases * holds)
 
     def apply(
         self, logits: Tensor, request_indices: Tensor, positions: Tensor, max_seq_len: int

@@ -1,6 +1,6 @@
 """Samples, verifies and scores a step's rows, without waiting for the device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minidsv4.configs.model import ModelConfig
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.distributed import TensorParallelGroup
 from minidsv4.engine.device_state import DeviceState
@@ -67,17 +68,18 @@ class Sampler:
     """Settings are kept by request index, since only the device knows which rows are whose."""
 
     def __init__(
-        self, head: LMHead, vocab_size: int, state: DeviceState, tp: TensorParallelGroup
+        self, head: LMHead, config: ModelConfig, state: DeviceState, tp: TensorParallelGroup
     ) -> None:
         self.head = head
-        self.vocab_size = vocab_size
+        self.vocab_size = config.vocab_size
         self.state = state
         self.tp = tp
         # Temperature, top_k, top_p and min_p.
         self.settings = torch.zeros(len(state.seq_lens), 4, device=state.device)
         self.temperature = self.settings[:, 0]
         self.noise_seeds = torch.zeros_like(state.seq_lens)
-        self.penalties = Penalties(state)
+        self.penalties = Penalties(state, len(config.eos_token_id))
+        self.on_logits: Callable[[Tensor, FinalRows], None] | None = None  # a hook, for tracing
 
     def load(self, step: Step) -> None:
         for span in step.admitted:
@@ -98,12 +100,12 @@ class Sampler:
         prompt_logprobs = []
         for rows in self._in_chunks(final, scored_rows):
             next_tokens = self.state.token_ids[rows.request_indices, rows.positions + 1]
-            prompt_logprobs.append(_logprobs(self.head(rows.hidden_states), next_tokens, num_top))
+            prompt_logprobs.append(_logprobs(self._logits(rows), next_tokens, num_top))
 
         sampled = []
         logprobs = []
         for chunk, rows in enumerate(self._in_chunks(final, sampled_rows)):
-            logits = self.head(rows.hidden_states)
+            logits = self._logits(rows)
             processed = self._process(logits, rows, chunk * ROWS_AT_ONCE, processing)
             temperature = self.temperature[rows.request_indices]
             seeds = self.noise_seeds[rows.request_indices]
@@ -122,6 +124,12 @@ class Sampler:
             prompt_logprobs=_concatenate(prompt_logprobs) if prompt_logprobs else None,
         )
 
+    def _logits(self, rows: FinalRows) -> Tensor:
+        logits = self.head(rows.hidden_states)
+        if self.on_logits:
+            self.on_logits(logits, rows)
+        return logits
+
     def _in_chunks(self, final: FinalRows | None, rows: list[int]) -> Iterator[FinalRows]:
         if rows:
             assert final, "rows that are sampled or scored go past the cut"
@@ -133,7 +141,7 @@ class Sampler:
         may_penalise = bool(self.penalties.in_use)
         return _Processing(
             penalties=may_penalise and any(p.penalised for p in params),
-            biases=may_penalise and any(p.logit_bias for p in params),
+            biases=may_penalise and any(p.logit_bias or p.min_tokens for p in params),
             filters=any(p.temperature and (p.top_k > 0 or p.top_p < 1 or p.min_p) for p in params),
             grammar_masks=row_masks(step, self.state) if has_grammar else {},
             max_seq_len=step.max_seq_len,
@@ -147,7 +155,7 @@ class Sampler:
         if processing.penalties:
             logits = self.penalties.apply(logits, requests, rows.positions, processing.max_seq_len)
         if processing.biases:
-            logits = self.penalties.add_biases(logits, requests)
+            logits = self.penalties.add_biases(logits, requests, rows.positions)
         if processing.grammar_masks:
             logits = apply_masks(logits, processing.grammar_masks, first_row)
         if processing.filters:

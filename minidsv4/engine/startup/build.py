@@ -25,7 +25,7 @@ from minidsv4.engine.startup.capacity import (
 from minidsv4.engine.startup.cluster import wait_for_ranks
 from minidsv4.engine.startup.device import check_gpu_works
 from minidsv4.engine.startup.loading import LoadedModel, load_model
-from minidsv4.engine.startup.plan import check_memory, engram_on_host
+from minidsv4.engine.startup.plan import check_memory
 from minidsv4.engine.startup.warmup import capture_graphs, compile_kernels
 from minidsv4.errors import StartupError
 
@@ -40,8 +40,7 @@ def build_runner(
     device_bytes = torch.cuda.mem_get_info()[1] if device.type == "cuda" else host_memory_bytes()
     check_memory(options, config, device, device_bytes)
     try:
-        on_host = engram_on_host(options, config, device_bytes)
-        loaded = load_model(options, config, device, tp, engram_on_host=on_host)
+        loaded = load_model(options, config, device, tp)
         wait_for_ranks(tp, "load the weights")
         return _build_for_model(options, loaded, device, tp)
     except torch.OutOfMemoryError:
@@ -60,7 +59,7 @@ def _build_for_model(
     capacity = choose_capacity(options, device, loaded)
     probe = create_probe_pool(options, loaded, capacity, device)
     state = DeviceState(probe.translator, model.token_history_length, vocab_size)
-    sampler = Sampler(model.head, vocab_size, state, tp)
+    sampler = Sampler(model.head, loaded.config, state, tp)
     stages = Stages(model, loaded.drafter, probe, state, sampler, tp)
     if on_gpu:
         torch.cuda.empty_cache()

@@ -1,12 +1,15 @@
 """From options to a model and its drafter on the device."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from minidsv4.attention import create_backend
+from minidsv4.attention.base import AttentionBackend
 from minidsv4.attention.torch_backend import TorchBackend
 from minidsv4.configs.hub import SMALL_FILES, WEIGHT_FILES, locate
 from minidsv4.configs.model import ModelConfig
@@ -15,16 +18,22 @@ from minidsv4.distributed import TensorParallelGroup
 from minidsv4.errors import StartupError
 from minidsv4.mem_cache.pools import BaseSWAKVPool, PoolLayout
 from minidsv4.model.base import Model
-from minidsv4.model.deepseek_v41 import DeepseekV41
 from minidsv4.model.loading.base import ModelLoader
 from minidsv4.model.loading.deepseek_v4 import DeepseekV4Loader
 from minidsv4.model.loading.deepseek_v41 import DeepseekV41Loader
 from minidsv4.model.loading.gpt_oss import GptOssLoader
 from minidsv4.model.loading.llama import LlamaLoader
-from minidsv4.model.loading.sources import Checkpoint, RandomWeights, WeightSource
+from minidsv4.model.loading.sources import (
+    Checkpoint,
+    RandomWeights,
+    SafetensorsFolder,
+    WeightSource,
+)
 from minidsv4.model.loading.weights import WeightLoader
 from minidsv4.speculative.dspark import DSpark
 from minidsv4.speculative.loading import load_drafter
+
+Weights = str | Mapping[str, Tensor]  # a folder or a Hugging Face id; or a checkpoint's tensors
 
 LOADERS: dict[str, type[ModelLoader[Any]]] = {
     "deepseek_v41": DeepseekV41Loader,
@@ -49,55 +58,77 @@ class LoadedModel:
 
 
 def load_model(
-    options: EngineOptions,
-    config: ModelConfig,
-    device: torch.device,
-    tp: TensorParallelGroup,
-    engram_on_host: bool = False,
+    options: EngineOptions, config: ModelConfig, device: torch.device, tp: TensorParallelGroup
 ) -> LoadedModel:
     """On the meta device: as for a GPU, but only the shapes, and from the config alone."""
-    on_cpu = device.type == "cpu"
-    only_shapes = device.type == "meta"
     if device.type == "cuda":
         reason = config.gpu_unsupported_reason(torch.cuda.get_device_capability())
         if reason:
             raise StartupError(f"the model cannot run on this GPU: {reason}; pass --device cpu")
+    is_random = device.type == "meta" or options.load_format == "dummy"
+    options = with_device_defaults(options, device)
+    loader = create_loader(options, config, None if is_random else options.model, tp, device)
+    model = loader.load_model(loader.load_layers())
+    drafter = load_drafter(loader, model)
+    loader.close()
+    return LoadedModel(config, model, drafter, _cache_dtype(options), options.attention_backend)
 
-    dtype = _resolve_dtype(options.dtype, auto=torch.float32 if on_cpu else torch.bfloat16)
-    cache_dtype = _resolve_dtype(options.kv_cache_dtype, auto=dtype)
-    backend_name = options.attention_backend
-    if backend_name == "auto":
-        backend_name = "torch" if on_cpu else "triton"
-    backend = (
-        TorchBackend() if only_shapes else create_backend(backend_name, device, dtype, cache_dtype)
-    )
+
+def with_device_defaults(options: EngineOptions, device: torch.device) -> EngineOptions:
+    """The options with no `auto` left for the activations' type and the attention backend."""
+    defaults = dict(dtype="bfloat16", attention_backend="triton")
+    if device.type == "cpu":
+        defaults = dict(dtype="float32", attention_backend="torch")
+    chosen = {name: value for name, value in defaults.items() if getattr(options, name) == "auto"}
+    return options.model_copy(update=chosen)
+
+
+def create_loader(
+    options: EngineOptions,
+    config: ModelConfig,
+    weights: Weights | None,
+    tp: TensorParallelGroup,
+    device: torch.device,
+) -> ModelLoader[Any]:
+    """`options` must have their device's defaults. Without `weights` they are random."""
+    only_shapes = device.type == "meta"
+    dtype = getattr(torch, options.dtype)
+    backend: AttentionBackend = TorchBackend()
+    if not only_shapes:
+        backend = create_backend(options.attention_backend, device, dtype, _cache_dtype(options))
 
     loader_class = LOADERS[config.model_type]
+    quiet = only_shapes or tp.rank > 0
     source: WeightSource
-    if only_shapes or options.load_format == "dummy":
-        source = RandomWeights(device, quiet=only_shapes or tp.rank > 0)
+    if weights is None:
+        source = RandomWeights(device, quiet)
         tokenizer_folder = Path()
     else:
         tokenizer_folder = locate(options.tokenizer or options.model, SMALL_FILES)
-        folder = locate(options.model, SMALL_FILES + WEIGHT_FILES)
-        source = Checkpoint(folder, device, loader_class.aliases, quiet=tp.rank > 0)
+        if isinstance(weights, str):
+            weights = SafetensorsFolder(locate(weights, SMALL_FILES + WEIGHT_FILES))
+        source = Checkpoint(weights, device, loader_class.aliases, quiet)
 
-    loader = loader_class(
+    on_host = False
+    if device.type == "cuda":
+        on_host = engram_on_host(options, config, gpu_bytes=torch.cuda.mem_get_info()[1])
+    return loader_class(
         config=config,
         weights=WeightLoader(source, dtype, config.rms_norm_eps, tp),
         backend=backend,
         tokenizer_folder=tokenizer_folder,
-        engram_on_host=engram_on_host,
+        engram_on_host=on_host,
         with_drafter=config.has_drafter and options.speculative != "off",
     )
-    model = loader.load_model()
-    drafter = None
-    if loader.with_drafter:
-        assert isinstance(loader, DeepseekV41Loader) and isinstance(model, DeepseekV41)
-        drafter = load_drafter(loader, model)
-    loader.close()
-    return LoadedModel(config, model, drafter, cache_dtype, backend_name)
 
 
-def _resolve_dtype(name: str, auto: torch.dtype) -> torch.dtype:
-    return auto if name == "auto" else getattr(torch, name)
+def engram_on_host(options: EngineOptions, config: ModelConfig, gpu_bytes: float) -> bool:
+    if options.engram_memory != "auto":
+        return options.engram_memory == "host"
+    return config.engram_table_bytes / options.tensor_parallel_size > gpu_bytes / 10
+
+
+def _cache_dtype(options: EngineOptions) -> torch.dtype:
+    name = options.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

@@ -16,7 +16,7 @@ from minidsv4.engine.startup.capacity import (
     host_memory_bytes,
 )
 from minidsv4.engine.startup.cluster import num_local_ranks
-from minidsv4.engine.startup.loading import load_model
+from minidsv4.engine.startup.loading import engram_on_host, load_model
 from minidsv4.errors import StartupError
 from minidsv4.kernels.sizes import cdiv
 from minidsv4.model.footprint import dense_bytes, find_all, held_bytes
@@ -36,12 +36,6 @@ class Plan:
     step_bytes: int  # an estimate: the largest step's temporaries, the graphs, the requests' tables
     decode_read_bytes: int  # by a decode step of one request
     cache_tokens: int  # 0 if there is no room for a cache
-
-
-def engram_on_host(options: EngineOptions, config: ModelConfig, gpu_bytes: float) -> bool:
-    if options.engram_memory != "auto":
-        return options.engram_memory == "host"
-    return config.engram_table_bytes / options.tensor_parallel_size > gpu_bytes / 10
 
 
 def make_plan(options: EngineOptions, config: ModelConfig, gpu_bytes: float) -> Plan:
@@ -99,8 +93,6 @@ def check_memory(
     if config.hidden_size < MIN_CHECKED_HIDDEN_SIZE:
         return
     on_gpu = device.type == "cuda"
-    if not on_gpu and options.dtype == "auto":  # the meta device would choose as a GPU does
-        options = options.model_copy(update={"dtype": "float32"})
     plan = make_plan(options, config, device_bytes)
 
     usable_share = 1 if options.kv_cache_tokens else options.gpu_memory_utilization

@@ -23,6 +23,11 @@ def dequantize_weight(weight: QuantizedTensor) -> Tensor:
     return weight.dequantize()
 
 
+def forget_dequantized_weights() -> None:
+    """After weights were changed in place."""
+    _dequantize_once.cache_clear()
+
+
 def prepare_weight(weight: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
     """An FP8 weight as `linear` reads it fastest, for activations of `dtype`.
 

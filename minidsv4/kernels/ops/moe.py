@@ -37,6 +37,7 @@ class Router:
 
 @dataclass(frozen=True)
 class Routes:
+    local_ids: Tensor  # int32 [rows, topk] the experts, counted from this rank's first
     topk_weights: Tensor  # float32 [rows, topk]; 0 for another rank's expert
     counts: Tensor  # int32 [local experts] the pairs that each has
     pairs: Tensor  # int32 [local experts, capacity] those pairs in any order, then anything
@@ -109,6 +110,7 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
     is_local = has_pair.any(0).view(topk_ids.shape)
     pairs = has_pair.sort(descending=True, stable=True).indices[:, :capacity]
     return Routes(
+        local_ids=(topk_ids - router.local_experts.start).int(),
         topk_weights=topk_weights * router.scaling_factor * is_local,
         counts=has_pair.sum(1).int(),
         pairs=pairs.int().contiguous(),

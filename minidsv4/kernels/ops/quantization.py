@@ -93,6 +93,11 @@ class QuantizedTensor:
         """The largest scale of each vector."""
         return self.scale.amax(-1)
 
+    def refresh_max_scale(self) -> None:
+        """After `scale` was changed in place. A CUDA graph may hold the old result's address."""
+        if "max_scale" in vars(self):
+            self.max_scale.copy_(self.scale.amax(-1))
+
     def dequantize(self) -> Tensor:
         """float32 [..., width]."""
         format = self.format

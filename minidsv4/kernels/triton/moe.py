@@ -149,7 +149,7 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
         BLOCK_PAIRS=4096 if has_many_pairs else 128,
         num_warps=16 if has_many_pairs else 1,
     )
-    return Routes(topk_weights, counts, pairs, density=router.topk / num_experts)
+    return Routes(local_ids, topk_weights, counts, pairs, density=router.topk / num_experts)
 
 
 def fused_experts(

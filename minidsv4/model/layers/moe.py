@@ -1,10 +1,10 @@
 """A layer of experts. A rank has some routed experts whole, and some channels of the shared one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from minidsv4.batch import Batch, Hook
 from minidsv4.distributed import TensorParallelGroup
 from minidsv4.kernels.ops.linear import SwiGLU
 from minidsv4.kernels.ops.moe import (
@@ -27,18 +27,17 @@ class MoE:
     activation: SwiGLU
     tp: TensorParallelGroup
     expert_bytes: int  # of one routed expert in the checkpoint
-    # For measurements. A step that replays a CUDA graph does not call it.
-    on_route: Callable[[Routes], None] | None = field(default=None, kw_only=True)
+    on_route: Hook | None = field(default=None, kw_only=True)  # gets the experts' ids
 
     @property
     def input_size(self) -> int:
         """The hidden size, with any padding that the experts' weights have."""
         return self.router.gate.shape[1]
 
-    def __call__(self, x: Tensor, token_ids: Tensor) -> SublayerOutput:
-        routes = self.route(x, token_ids)
+    def __call__(self, x: Tensor, batch: Batch) -> SublayerOutput:
+        routes = self.route(x, batch.token_ids)
         if self.on_route:
-            self.on_route(routes)
+            self.on_route(routes.local_ids + self.router.local_experts.start, batch)
         y = fused_experts(x, routes, self.routed, self.shared, self.activation)
         if self.tp.device_group:
             return self.tp.all_reduce(moe_sum(y))

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from minidsv4.configs.llama import Llama3Scaling
 from minidsv4.configs.model import Yarn
 
 
@@ -30,6 +31,14 @@ def rope_inv_freq(rope_dim: int, theta: float, yarn: Yarn | None = None) -> Tens
     # Fast pairs stay as they are, slow ones are stretched by the factor, and a ramp lies between.
     ramp = ((pair - low) / max(high - low, 0.001)).clamp(0, 1)
     return inv_freq * (1 - ramp) + inv_freq / yarn.factor * ramp
+
+
+def llama3_inv_freq(inv_freq: Tensor, scaling: Llama3Scaling) -> Tensor:
+    """Like YaRN, but the ramp is linear in a pair's turns over the original context."""
+    turns = inv_freq * scaling.original_max_position_embeddings / (2 * math.pi)
+    span = scaling.high_freq_factor - scaling.low_freq_factor
+    kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+    return inv_freq * kept + inv_freq / scaling.factor * (1 - kept)
 
 
 def yarn_mscale(yarn: Yarn | None) -> float:

@@ -28,7 +28,14 @@ class ModelLoader(ABC, Generic[Config]):
     unused_tensors: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
-    def load_model(self) -> Model[Any, Any]: ...
+    def load_layer(self, layer_id: int) -> Any: ...
+
+    @abstractmethod
+    def load_model(self, layers: list[Any]) -> Model[Any, Any]:
+        """Load what lies around these layers."""
+
+    def load_layers(self) -> list[Any]:
+        return [self.load_layer(layer_id) for layer_id in range(self.config.num_hidden_layers)]
 
     def close(self) -> None:
         """Fail if the checkpoint has a tensor that should have been read."""

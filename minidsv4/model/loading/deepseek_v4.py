@@ -8,6 +8,7 @@ from torch import Tensor
 
 from minidsv4.configs.deepseek_v4 import INDEXED_RATIO, DeepseekV4Config
 from minidsv4.kernels.ops.norm import RMSNorm
+from minidsv4.model import deepseek_v41 as v41
 from minidsv4.model.deepseek_v4 import (
     Attention,
     Block,
@@ -35,9 +36,9 @@ class DeepseekV4Loader(DeepseekV41Loader):
     }
     unused_tensors = ()
 
-    def load_model(self) -> DeepseekV4:
+    def load_model(self, layers: list[v41.Block]) -> DeepseekV4:
         formats = kv_formats(self.config.qk_rope_head_dim, self.weights.dtype)
-        model = replace(super().load_model(), kv_formats=formats)
+        model = replace(super().load_model(layers), kv_formats=formats)
         hc_head = self.load_mixer(self.root, "hc_head", only_pre=True)
         return DeepseekV4(**vars(model), hc_head=hc_head)
 

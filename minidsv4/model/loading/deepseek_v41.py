@@ -44,7 +44,10 @@ class DeepseekV41Loader(ModelLoader[DeepseekV41Config]):
         block = quantization.weight_block_size if quantization else None
         return replace(self.weights, fp8_block=block)
 
-    def load_model(self) -> DeepseekV41:
+    def load_layer(self, layer_id: int) -> Block:
+        return self.load_block(self.root.scope(f"layers.{layer_id}"), layer_id)
+
+    def load_model(self, layers: list[Block]) -> DeepseekV41:
         config = self.config
         embed, head = load_vocab(self.root, config, "embed", "head")
         return DeepseekV41(
@@ -52,10 +55,7 @@ class DeepseekV41Loader(ModelLoader[DeepseekV41Config]):
             head=head,
             config=config,
             engrams=self.load_engrams(),
-            layers=[
-                self.load_block(self.root.scope(f"layers.{layer_id}"), layer_id)
-                for layer_id in range(config.num_hidden_layers)
-            ],
+            layers=layers,
             norm=self.root.rmsnorm("norm", config.hidden_size),
             kv_formats=KVFormats(WINDOW_FORMAT, COMPRESSED_FORMAT, INDEX_FORMAT),
             tap_layer_ids=config.dspark_target_layer_ids if self.with_drafter else [],

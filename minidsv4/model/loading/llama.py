@@ -4,7 +4,7 @@ from torch import Tensor
 
 from minidsv4.configs.llama import GroupedQueryConfig
 from minidsv4.model.layers.moe import MoE
-from minidsv4.model.layers.rope import rope_inv_freq, yarn_mscale
+from minidsv4.model.layers.rope import llama3_inv_freq, rope_inv_freq, yarn_mscale
 from minidsv4.model.llama import MLP, Attention, Block, Llama
 from minidsv4.model.loading.base import ModelLoader
 from minidsv4.model.loading.weights import WeightLoader, concat_rows, load_vocab
@@ -13,7 +13,7 @@ from minidsv4.model.loading.weights import WeightLoader, concat_rows, load_vocab
 class LlamaLoader(ModelLoader[GroupedQueryConfig]):
     unused_tensors = (r".*\.rotary_emb\.inv_freq", r"lm_head\.weight")  # a tied head may be stored
 
-    def load_model(self) -> Llama:
+    def load_model(self, layers: list[Block]) -> Llama:
         config = self.config
         embed, head = load_vocab(self.weights, config, "model.embed_tokens", "lm_head")
         return Llama(
@@ -21,14 +21,12 @@ class LlamaLoader(ModelLoader[GroupedQueryConfig]):
             head=head,
             config=config,
             tp=self.weights.tp,
-            layers=[
-                self.load_block(self.weights.scope(f"model.layers.{layer_id}"), layer_id)
-                for layer_id in range(config.num_hidden_layers)
-            ],
+            layers=layers,
             norm=self.weights.rmsnorm("model.norm", config.hidden_size),
         )
 
-    def load_block(self, loader: WeightLoader, layer_id: int) -> Block:
+    def load_layer(self, layer_id: int) -> Block:
+        loader = self.weights.scope(f"model.layers.{layer_id}")
         return Block(
             attn=self.load_attention(loader.scope("self_attn"), layer_id),
             ffn=self.load_ffn(loader.scope("mlp")),
@@ -57,6 +55,8 @@ class LlamaLoader(ModelLoader[GroupedQueryConfig]):
                 o_bias.zero_()
 
         inv_freq = rope_inv_freq(config.head_dim, config.rope_theta, config.yarn)
+        if config.llama3:
+            inv_freq = llama3_inv_freq(inv_freq, config.llama3)
         return Attention(
             layer_id=layer_id,
             window=config.window(layer_id),

@@ -3,6 +3,7 @@
 import re
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -56,29 +57,28 @@ class WeightSource(ABC):
 
 
 class Checkpoint(WeightSource):
-    """Shards are memory-mapped, so only the wanted parts are read.
-
-    `aliases` has patterns for other spellings of the tensors' names, and their replacements.
-    """
+    """Tensors by their stored names, which `aliases` rewrite with regular expressions."""
 
     def __init__(
-        self, folder: Path, device: torch.device, aliases: dict[str, str], quiet: bool = False
+        self,
+        tensors: Mapping[str, Tensor],
+        device: torch.device,
+        aliases: dict[str, str],
+        quiet: bool = False,
     ) -> None:
-        self.unread: dict[str, tuple[Any, str]] = {}  # by name: the shard, and the name there
-        for path in _shard_paths(folder):
-            shard = _open_shard(path)
-            for stored_name in shard.keys():  # noqa: SIM118
-                name = stored_name
-                for pattern, replacement in aliases.items():
-                    name = re.sub(pattern, replacement, name)
-                self.unread[name] = (shard, stored_name)
         super().__init__(device, "Loading weights", quiet)
+        self.tensors = tensors
+        self.unread: dict[str, str] = {}  # from the model's name to the stored one
+        for stored_name in tensors:
+            name = stored_name
+            for pattern, replacement in aliases.items():
+                name = re.sub(pattern, replacement, name)
+            self.unread[name] = stored_name
 
     def read_into(self, out: Tensor, spec: TensorSpec, part: tuple[slice, ...]) -> None:
         if spec.name not in self.unread:
             raise StartupError(f"the checkpoint lacks the tensor {spec.name}")
-        shard, stored_name = self.unread.pop(spec.name)
-        tensor: Tensor = shard.get_tensor(stored_name)
+        tensor = self.tensors[self.unread.pop(spec.name)]
         _check_tensor(tensor, spec)
         if out.dtype == torch.uint8:
             tensor = tensor.view(torch.uint8)
@@ -94,6 +94,24 @@ class Checkpoint(WeightSource):
             raise StartupError(
                 f"the checkpoint has a tensor that the model does not use: {unused[0]}{more}"
             )
+
+
+class SafetensorsFolder(Mapping[str, Tensor]):
+    """Its shards are memory-mapped, so only the parts that are used are read."""
+
+    def __init__(self, folder: Path) -> None:
+        shards = [_open_shard(path) for path in _shard_paths(folder)]
+        self._shard_of = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor: Tensor = self._shard_of[name].get_tensor(name)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shard_of)
+
+    def __len__(self) -> int:
+        return len(self._shard_of)
 
 
 def _shard_paths(folder: Path) -> list[Path]:
