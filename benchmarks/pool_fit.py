@@ -55,7 +55,7 @@ def num_fitting(kv_pool: str, max_requests: int, length: int) -> int:
         scheduler.add(prompt_only_request(request_id, length))
     while step := scheduler.schedule_without_preemption():
         for span in step.spans:
-            scheduler.confirm(span, span.num_sampled)
+            scheduler.confirm(span, span.num_rows - span.num_unsampled)
     return sum(request.num_computed_tokens == length for request in scheduler.running)
 
 

@@ -27,7 +27,7 @@ class CompressionGroups:
     start_positions: Tensor  # of the group, if the row ends one
     entry_slots: Tensor  # where to write that group's entry; else the sink
     num_visible: Tensor  # the groups that are complete with this row
-    span_offsets: Tensor  # the rows of the same request that this step has before it
+    span_offsets: Tensor  # the row's offset within its span
     state_slots: Tensor  # where to keep the compressor's state for later steps; else the sink
 
 
@@ -55,5 +55,5 @@ class Batch:
     groups: dict[int, CompressionGroups]  # by compression ratio
 
 
-# Is shown a tensor [rows, ...] as the model makes it. A step that replays a CUDA graph calls none.
+# Is shown a tensor [rows, ...] as the model makes it. A step that runs in a CUDA graph calls none.
 Hook = Callable[[Tensor, Batch], None]

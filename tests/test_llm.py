@@ -17,9 +17,8 @@ from minidsv4 import LLM, RequestError, SamplingParams, StartupError
 from minidsv4.engine.sampling import penalties, sampler
 from minidsv4.text.grammars import json_rule
 
-FEW = dict.fromkeys(
-    range(100, 104), 20.0
-)  # so that tokens repeat, and the penalties have something to count
+# So that tokens repeat, and the penalties have something to count.
+FEW = dict.fromkeys(range(100, 104), 20.0)
 SCHEMA = f"start: {json_rule(WEATHER)}"
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
 
@@ -168,7 +167,7 @@ def test_speculation_changes_no_penalised_or_constrained_answer(
     def scripted(request_indices, proposals, counts):
         for index, row in zip(request_indices, proposals, strict=True):
             answer = expected[int(state.token_ids[index, 0]) - 200]
-            start = int(state.seq_lens[index]) + 1
+            start = int(state.num_computed[index]) + 1
             right = (answer.prompt_token_ids + answer.token_ids)[start : start + len(row)]
             for k, token in enumerate(right):
                 row[k] = token + ((start + k) % 7 == 0)

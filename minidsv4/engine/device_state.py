@@ -3,6 +3,8 @@
 So the host can launch a step without knowing what the one before it sampled or accepted.
 """
 
+import dataclasses
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,30 +16,37 @@ from minidsv4.kernels.ops.spans import Rows, SpanTable, accept_tokens, expand_sp
 from minidsv4.mem_cache.pools import BaseSWAKVPool
 from minidsv4.mem_cache.translator import SINK, KVIndexTranslator, Space
 
+NUM_SPAN_FIELDS = len(dataclasses.fields(SpanTable))
+
 
 class DeviceState:
-    """Tables with a row for each request index. Index 0 is the sink's, and has random tokens."""
+    """Tables with a row for each request index.
+
+    Index 0 is the sink's. Its tokens are random, so that timed dummy steps spread over the experts.
+    """
 
     def __init__(self, translator: KVIndexTranslator, history_length: int, vocab_size: int) -> None:
         self.translator = translator
         self.history_length = history_length
         self.device = translator.device
         _, num_indices, max_pages = translator.page_tables.shape
-        self.max_seq_len = max_pages * translator.page_size
+        self.max_seq_len = max_pages * translator.page_size  # the longest that the tables hold
 
         shape = (num_indices, self.max_seq_len)
         self.token_ids = torch.zeros(shape, dtype=torch.int32, device=self.device)
         generator = torch.Generator(self.device).manual_seed(0)
         self.token_ids[SINK].random_(vocab_size, generator=generator)
-        self.seq_lens = torch.zeros(num_indices, dtype=torch.int64, device=self.device)
-        self.replay_starts = torch.zeros_like(self.seq_lens)
+        # The positions before this step, as vLLM's `num_computed_tokens`.
+        self.num_computed = torch.zeros(num_indices, dtype=torch.int64, device=self.device)
+        self.replay_starts = torch.zeros_like(self.num_computed)
 
         # The current step, in a buffer that stays in place: one copy loads it, and graphs read it.
-        # The sink's index is no request's, so there is always a span more than a step can fill.
-        self._step_buffer = torch.zeros(5, num_indices, dtype=torch.int64, device=self.device)
-        *span_columns, totals = self._step_buffer
-        self.spans = SpanTable(*span_columns)
-        self.num_decodes, self.num_proposals = totals[:2]
+        # No request has index 0, so the last span is always empty, and padding rows fall into it.
+        shape = (NUM_SPAN_FIELDS + 1, num_indices)
+        self._step_buffer = torch.zeros(shape, dtype=torch.int64, device=self.device)
+        *span_fields, totals = self._step_buffer
+        self.spans = SpanTable(*span_fields)
+        self.num_decodes, self.num_proposals = totals[:2]  # int64 scalars
 
     def load(self, step: Step) -> None:
         for span in step.admitted:
@@ -48,12 +57,12 @@ class DeviceState:
             self.translator.page_tables[space, request_index, index_in_request] = page
 
         spans = [
-            (span.request_index, span.num_rows, span.num_skipped, span.num_rows - span.num_sampled)
+            (span.request_index, span.num_rows, span.num_skipped, span.num_unsampled)
             for span in step.spans
         ]
         buffer = np.zeros(self._step_buffer.shape, np.int64)
-        buffer[:4, : len(spans)] = np.transpose(spans)
-        buffer[4, :2] = (len(step.decodes), step.num_proposals)
+        buffer[:NUM_SPAN_FIELDS, : len(spans)] = np.transpose(spans)
+        buffer[NUM_SPAN_FIELDS, :2] = (len(step.decodes), step.num_proposals)
         self._step_buffer.copy_(upload(buffer, self.device))
 
     def _load_request(self, span: Span) -> None:
@@ -61,18 +70,18 @@ class DeviceState:
         index = span.request_index
         token_ids = upload(request.token_ids, self.device, np.int32)
         self.token_ids[index, : len(token_ids)] = token_ids
-        self.seq_lens[index].fill_(request.num_computed_tokens)
+        self.num_computed[index].fill_(request.num_computed_tokens)
         self.replay_starts[index].fill_(request.replay_start)
         self.translator.page_tables[:, index].fill_(SINK)
 
     def batch(self, shape: BatchShape, pool: BaseSWAKVPool) -> Batch:
         """All rows of the step."""
-        rows = expand_spans(self.spans, self.seq_lens, shape.num_rows, only_replay=False)
+        rows = expand_spans(self.spans, self.num_computed, shape.num_rows, only_replay=False)
         return self._model_batch(rows, shape, pool)
 
     def replay_batch(self, shape: BatchShape, pool: BaseSWAKVPool) -> Batch:
         """The rows from their request's replay start on."""
-        rows = expand_spans(self.spans, self.seq_lens, shape.num_rows, only_replay=True)
+        rows = expand_spans(self.spans, self.num_computed, shape.num_rows, only_replay=True)
         return self._model_batch(rows, shape, pool)
 
     def _model_batch(self, rows: Rows, shape: BatchShape, pool: BaseSWAKVPool) -> Batch:
@@ -94,7 +103,7 @@ class DeviceState:
             groups = translator.compression_groups(
                 requests,
                 positions,
-                span_offsets=positions - self.seq_lens[requests],
+                span_offsets=positions - self.num_computed[requests],
                 full_write_slots=full_write_slots,
                 ratios=pool.compress_ratios,
                 ring_size=pool.state_ring_size,
@@ -114,15 +123,20 @@ class DeviceState:
         )
 
     def draft_batch(self, num_requests: int, block_size: int, pool: BaseSWAKVPool) -> Batch:
-        """A block of rows for each decode. Every row reads the last window and its whole block."""
+        """A block of rows for each decode, from its last sampled token on.
+
+        Only a block's first row has a real token id. The drafter puts in the others itself.
+        """
         translator = self.translator
         row_indices = torch.arange(num_requests * block_size, device=self.device)
         spans = row_indices // block_size
         is_decode = spans < self.num_decodes  # the other rows are padding
         requests = self.spans.request_indices[spans] * is_decode
-        block_starts = self.seq_lens[requests]
+        block_starts = self.num_computed[requests]
         positions = block_starts + row_indices % block_size
         history = token_history(self.token_ids, requests, positions, 1)
+        # A draft is not causal: each row reads what the block's last row does, which is a window of
+        # context and the whole block. No replay start lies inside that window, so none masks it.
         block_ends = block_starts + (block_size - 1)
         width = pool.num_window_read_slots + block_size
         window = translator.window_read_slots(requests, block_ends, width)
@@ -142,14 +156,14 @@ class DeviceState:
 
     def add_proposals(self, request_indices: Tensor, proposals: Tensor, counts: Tensor) -> None:
         """Put proposals [decodes, block] after each last token, and `counts` of them in a span."""
-        num_decodes, block_size = proposals.shape
+        padded_decodes, block_size = proposals.shape
         offsets = torch.arange(1, block_size + 1, device=self.device)
-        positions = self.seq_lens[request_indices, None] + offsets
+        positions = self.num_computed[request_indices, None] + offsets
         self.token_ids[request_indices[:, None], positions] = proposals.int()
-        self.spans.num_rows[:num_decodes] += counts
+        self.spans.num_rows[:padded_decodes] += counts
 
     def accept(self, sampled: Tensor, num_spans: int, max_sampled: int) -> Tensor:
         """Verify the proposals, and advance the requests: see `accept_tokens`."""
         return accept_tokens(
-            sampled, self.spans, num_spans, self.token_ids, self.seq_lens, max_sampled
+            sampled, self.spans, num_spans, self.token_ids, self.num_computed, max_sampled
         )

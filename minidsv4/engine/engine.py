@@ -102,7 +102,8 @@ class Engine:
         if params.max_tokens is not None:
             max_num_tokens = len(prompt) + params.max_tokens
         eos_token_ids = [] if params.ignore_eos else self.config.eos_token_id
-        # Logits are needed for this token and all later ones, as if the prompt ended here.
+        # Logits are needed from this token on, so replay starts as if the prompt ended here. Under
+        # bounded replay, asking for prompt logprobs can therefore change the output slightly.
         first_scored_token = min(params.prompt_logprobs_from or len(prompt), len(prompt))
         seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
         request = Request(
@@ -189,8 +190,8 @@ class Engine:
         self.counters.rows_skipped_by_replay += step.num_rows - step.num_replay_rows
         if self.budget and result.survival is not None:
             num_decodes = len(step.decodes)
-            num_kept = int(result.sampled.kept[:num_decodes, 1].sum())
-            num_accepted = num_kept - num_decodes  # each also keeps one token of the model's own
+            _, num_kept = result.sampled.kept[:num_decodes].unbind(1)
+            num_accepted = int(num_kept.sum()) - num_decodes  # the last is the model's own token
             self.budget.observe(result.survival.tolist(), step.num_proposals, num_accepted)
             self.counters.drafts += num_decodes
             self.counters.accepted_tokens += num_accepted

@@ -16,7 +16,7 @@ from minidsv4.engine.transfer import map_tensors
 from minidsv4.model.base import CutState
 
 T = TypeVar("T")
-Recorder = Callable[[Callable[[], Any]], Callable[[], Any]]  # from a function to its replay
+Recorder = Callable[[Callable[[], Any]], Callable[[], Any]]  # from a function to its graph's launch
 
 GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512)
 
@@ -28,7 +28,7 @@ def graph_sizes(largest: int) -> list[int]:
 
 
 class CudaGraphRecorder:
-    """Its graphs share their temporary memory, so a result is valid only until the next replay."""
+    """Its graphs share their temporary memory, so a result is valid only until the next launch."""
 
     def __init__(self) -> None:
         self.memory_pool = torch.cuda.graph_pool_handle()
@@ -48,11 +48,11 @@ class CudaGraphRecorder:
                 gc.enable()
                 graph.capture_end()
 
-        def replay() -> T:
+        def launch() -> T:
             graph.replay()
             return result
 
-        return replay
+        return launch
 
 
 class Buckets(Generic[T]):
@@ -60,18 +60,18 @@ class Buckets(Generic[T]):
 
     def __init__(self) -> None:
         self.sizes: list[int] = []  # ascending
-        self.replays: dict[int, Callable[[], T]] = {}
+        self.launches: dict[int, Callable[[], T]] = {}
 
-    def add(self, size: int, replay: Callable[[], T]) -> None:
-        self.replays[size] = replay
-        self.sizes = sorted(self.replays)
+    def add(self, size: int, launch: Callable[[], T]) -> None:
+        self.launches[size] = launch
+        self.sizes = sorted(self.launches)
 
     def covers(self, size: int) -> bool:
         return bool(self.sizes) and size <= self.sizes[-1]
 
-    def replay(self, size: int) -> T:
+    def launch(self, size: int) -> T:
         padded_size = self.sizes[bisect.bisect_left(self.sizes, size)]
-        return self.replays[padded_size]()
+        return self.launches[padded_size]()
 
 
 class StepGraphs:
@@ -92,11 +92,11 @@ class StepGraphs:
         first_stage = self.front if step.uses_replay_batch else self.whole
         return first_stage.covers(step.num_rows)
 
-    def replay(self, step: Step) -> FinalRows | None:
+    def launch(self, step: Step) -> FinalRows | None:
         if not step.uses_replay_batch:
-            return self.whole.replay(step.num_rows)
-        self.front.replay(step.num_rows)
-        return self.back.replay(step.num_replay_rows) if step.num_replay_rows else None
+            return self.whole.launch(step.num_rows)
+        self.front.launch(step.num_rows)
+        return self.back.launch(step.num_replay_rows) if step.num_replay_rows else None
 
     def capture(self, step: Step, record: Recorder) -> None:
         """Capture the model for steps like this dummy one. The largest must come first."""
@@ -126,5 +126,6 @@ class StepGraphs:
 
     def _keep_cut_state(self, cut_state: CutState) -> None:
         if self._cut_state is None:
+            # This is the recorder's run before the capture, so the memory is not the graphs'.
             self._cut_state = map_tensors(torch.zeros_like, cut_state)
         map_tensors(lambda static, x: static[: len(x)].copy_(x), self._cut_state, cut_state)

@@ -19,12 +19,12 @@ class Request:
     max_num_tokens: int  # prompt included
     stop_token_ids: frozenset[int]
     noise_seed: int
-    replay_start: int  # fixed at admission, whatever the chunks and preemptions
+    replay_start: int  # fixed when it arrives, whatever the chunks and preemptions
     # The first prompt token whose logprob is wanted and not yet scheduled, or the prompt's length.
     next_scored_token: int
     arrival_order: int = 0
     prefix: PrefixHasher = field(init=False)
-    num_cached_tokens: int | None = None  # the prefix hit of its first admission
+    num_cached_tokens: int | None = None  # the hit that is reported: of its first admission
     matcher: Matcher | None = None  # its grammar, after the output so far; on rank 0 only
     trace: Trace | None = None
 

@@ -24,7 +24,10 @@ class StepOutput:
 
 
 class ModelRunner:
-    """A stage replays its graph if it has one of that size, and otherwise runs eagerly."""
+    """A step runs in graphs if there is one for all its rows, and otherwise eagerly.
+
+    The few replay rows of an eager step run eagerly too, while the GPU is busy with its front.
+    """
 
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
@@ -44,12 +47,12 @@ class ModelRunner:
     def run_drafter(self, num_requests: int) -> Tensor:
         if self.use_graphs and self.graphs.draft.covers(num_requests):
             # The model's graph will reuse this memory.
-            return self.graphs.draft.replay(num_requests)[:num_requests].clone()
+            return self.graphs.draft.launch(num_requests)[:num_requests].clone()
         return self.stages.draft(num_requests)
 
     def run_model(self, step: Step) -> FinalRows | None:
         if self.use_graphs and self.graphs.covers(step) and not step.is_traced:
-            return self.graphs.replay(step)
+            return self.graphs.launch(step)
         if not step.uses_replay_batch:
             return self.stages.whole(step.shape, step.uses_replay_batch)
         cut_state = self.stages.front(step.shape, step.uses_replay_batch)

@@ -24,7 +24,7 @@ class Scheduler:
         self.max_rows = max_rows
         self.replay_enabled = replay_enabled
         self.budget = budget
-        self.block_size = budget.block_size if budget else 0  # the most proposals of one request
+        self.draft_block_size = budget.block_size if budget else 0
         self.waiting: list[Request] = []  # by precedence
         self.running: dict[Request, Allocation] = {}  # oldest first
         self.preemptions = 0
@@ -54,7 +54,9 @@ class Scheduler:
         """The span has run, and its request has taken so many of its sampled tokens."""
         request = span.request
         request.num_in_flight -= span.max_advance
-        request.num_computed_tokens += span.num_rows - span.num_sampled + num_new_tokens
+        # A row that yields a token counts only if the token was taken. So a prefill chunk advances
+        # by all its rows, and a decode by one row and its accepted proposals.
+        request.num_computed_tokens += span.num_unsampled + num_new_tokens
         self.cache.confirm(self.running[request], request.num_computed_tokens)
 
     def remove(self, request: Request) -> None:
@@ -71,7 +73,7 @@ class Scheduler:
         num_proposals = 0
         if self.budget and ready:
             num_proposals = min(self.budget.choose(len(ready)), room)
-        max_advance = 1 + min(num_proposals, self.block_size)
+        max_advance = 1 + min(num_proposals, self.draft_block_size)
         decodes = [
             Span(request, self.running[request].request_index, max_advance=max_advance)
             for request in ready
@@ -84,7 +86,7 @@ class Scheduler:
         return self._commit(decodes, prefills, num_proposals)
 
     def _reserve_decode(self, request: Request) -> bool:
-        end = request.num_scheduled_tokens + 1 + self.block_size
+        end = request.num_scheduled_tokens + 1 + self.draft_block_size
         return self.cache.reserve(self.running[request], min(end, request.max_num_tokens))
 
     def _schedule_prefills(self, room: int, may_admit: bool) -> list[Span]:
@@ -144,26 +146,27 @@ class Scheduler:
             return None
         num_rows = end - start
         num_skipped = min(max(request.replay_start - start, 0), num_rows)
-        num_sampled = int(end == request.prefill_end)
-        # The row at position p scores the token at p + 1.
+        num_unsampled = num_rows - 1 if end == request.prefill_end else num_rows
+        # The row at position p scores the token at p + 1. Offsets count from the span's start.
         first_scored = request.next_scored_token - 1
         scored_rows = range(first_scored - start, min(end, request.num_prompt_tokens - 1) - start)
         request.next_scored_token += len(scored_rows)
 
-        assert num_skipped + num_sampled <= num_rows, "a sampled row must be a replay row"
+        assert num_skipped <= num_unsampled, "a sampled row must be a replay row"
         assert not scored_rows or scored_rows.start >= num_skipped, "so must a scored row"
         return Span(
             request=request,
             request_index=allocation.request_index,
             num_rows=num_rows,
             num_skipped=num_skipped,
-            num_sampled=num_sampled,
+            num_unsampled=num_unsampled,
             scored_rows=scored_rows,
             max_advance=num_rows,
         )
 
     def _commit(self, decodes: list[Span], prefills: list[Span], num_proposals: int) -> Step:
         """Count the spans as in flight, and gather what the device has yet to be told."""
+        # A chunk that starts where the prefix hit ends is the first since its request's admission.
         admitted = [
             span
             for span in prefills

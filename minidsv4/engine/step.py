@@ -13,17 +13,18 @@ from minidsv4.mem_cache.translator import SINK, PageUpdate
 class Span:
     """Consecutive rows of one request.
 
-    They start at the request's `seq_len` on the device, which the host may not know yet. The
-    defaults describe a decode.
+    They start at the request's `num_computed` on the device, which the host may not know yet. The
+    defaults describe a decode, whose proposals only the device can add: they come behind its one
+    row here, and each of them yields a token too.
     """
 
     request: Request
     request_index: int
-    num_rows: int = 1  # for a decode, before the device adds its proposals
+    num_rows: int = 1
     num_skipped: int = 0  # so many of the first rows lie before the replay start
-    num_sampled: int = 1  # so many of the last rows yield a token
-    scored_rows: range = range(0)  # those whose next prompt token's logprob is wanted
-    max_advance: int = 1  # the `seq_len` grows by at most this
+    num_unsampled: int = 0  # so many of the first rows yield no token
+    scored_rows: range = range(0)  # offsets of the rows that give the next prompt token's logprob
+    max_advance: int = 1  # `num_computed` grows by at most this
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Step:
     prefills: list[Span]
     num_proposals: int  # further rows, which the decodes share out on the device
     max_seq_len: int  # no row's context is longer
-    admitted: list[Span] = field(default_factory=list)  # prefills that are new to the device
+    admitted: list[Span] = field(default_factory=list)  # prefills that the device has not seen
     page_updates: list[PageUpdate] = field(default_factory=list)
 
     @cached_property
@@ -81,9 +82,11 @@ class Step:
         sampled = list(range(end))
         scored = []
         for span in self.prefills:
-            end += span.num_rows - span.num_skipped
-            sampled += range(end - span.num_sampled, end)
-            scored += [end - span.num_rows + row for row in span.scored_rows]
+            # The index that the span's first row would have, if its skipped rows were there.
+            origin = end - span.num_skipped
+            end = origin + span.num_rows
+            sampled += range(origin + span.num_unsampled, end)
+            scored += [origin + offset for offset in span.scored_rows]
         return sampled, scored
 
 
@@ -100,5 +103,5 @@ def dummy_step(num_rows: int, max_seq_len: int, num_skipped: int = 0) -> Step:
         replay_start=0,
         next_scored_token=0,
     )
-    span = Span(request, SINK, num_rows, num_skipped, num_sampled=0)
+    span = Span(request, SINK, num_rows, num_skipped, num_unsampled=num_rows)
     return Step(decodes=[], prefills=[span], num_proposals=0, max_seq_len=max_seq_len)

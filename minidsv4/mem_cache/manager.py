@@ -95,9 +95,9 @@ class KVCacheManager:
         self._grow(allocation, Space.FULL, cdiv(len(prefix.token_ids), self.page_size))
         return allocation
 
-    def reserve(self, allocation: Allocation, seq_len: int) -> bool:
-        """Give it pages for the positions below `seq_len`: in every id space, or in none."""
-        num_pages = cdiv(seq_len, self.page_size)
+    def reserve(self, allocation: Allocation, num_tokens: int) -> bool:
+        """Give it pages for the positions below `num_tokens`: in every id space, or in none."""
+        num_pages = cdiv(num_tokens, self.page_size)
         if num_pages <= min(allocation.next_page.values()):
             return True
         needed = {space: max(0, num_pages - i) for space, i in allocation.next_page.items()}
@@ -107,9 +107,9 @@ class KVCacheManager:
             self._grow(allocation, space, num_pages)
         return True
 
-    def confirm(self, allocation: Allocation, seq_len: int) -> None:
-        """The positions below `seq_len` are final: publish their pages, and free what slid out."""
-        num_complete = seq_len // self.page_size
+    def confirm(self, allocation: Allocation, num_tokens: int) -> None:
+        """The positions below `num_tokens` are final: publish their pages, and free what slid out."""
+        num_complete = num_tokens // self.page_size
         if self.prefix_caching and num_complete > allocation.num_published:
             for space, allocator in self.allocators.items():
                 for i in range(allocation.num_published, num_complete):
@@ -118,7 +118,7 @@ class KVCacheManager:
             allocation.num_published = num_complete
 
         for space, pages in allocation.pages.items():
-            first_needed = self._first_needed(space, seq_len)
+            first_needed = self._first_needed(space, num_tokens)
             while pages and (oldest := next(iter(pages))) < first_needed:
                 self.allocators[space].release(pages.pop(oldest))
 
@@ -139,11 +139,11 @@ class KVCacheManager:
             totals[allocator] += needed[space]
         return all(total <= allocator.num_available for allocator, total in totals.items())
 
-    def _first_needed(self, space: Space, seq_len: int) -> int:
-        """The first page that a row at position `seq_len` can read."""
+    def _first_needed(self, space: Space, num_tokens: int) -> int:
+        """The first page that a row at position `num_tokens` can read."""
         if space == Space.FULL:
             return 0
-        return max(0, seq_len - self.look_back) // self.page_size
+        return max(0, num_tokens - self.look_back) // self.page_size
 
     def _grow(self, allocation: Allocation, space: Space, num_pages: int) -> None:
         for i in range(allocation.next_page[space], num_pages):

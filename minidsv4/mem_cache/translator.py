@@ -82,11 +82,12 @@ class KVIndexTranslator:
     ) -> dict[int, CompressionGroups]:
         state_slots = _write_slots(positions, self.state_table(request_indices, ring_size))
         if len(state_slots) > ring_size:
-            # Of the rows that would keep their state in one slot, only the last may.
+            # Rows of one page that lie `ring_size` apart share a slot, and a scatter to equal
+            # indices has no order. So the earlier row writes to the sink.
             is_overwritten = state_slots[:-ring_size] == state_slots[ring_size:]
             state_slots[:-ring_size].masked_fill_(is_overwritten, SINK)
 
-        seq_lens = positions + 1
+        seq_lens = positions + 1  # each row's context, itself included
         groups = {}
         for ratio in ratios:
             entry_slots = full_write_slots

@@ -47,7 +47,7 @@ class Compressor(BaseCompressor):
     norm: RMSNorm
     index_norm: RMSNorm | None  # at ratio 4
 
-    def pool_groups(
+    def compress(
         self,
         kv_and_gate: Tensor,
         positions: Tensor,
@@ -58,14 +58,14 @@ class Compressor(BaseCompressor):
         overlap = self.index_norm is not None
         return pool_groups(kv_and_gate, positions, groups, states, state_table, self.ape, overlap)
 
-    def write_groups(self, pooled: Tensor, groups: CompressionGroups, pool: DeepseekKVPool) -> None:
+    def write_groups(self, latent: Tensor, groups: CompressionGroups, pool: DeepseekKVPool) -> None:
         head_dim = len(self.norm.weight)
         positions = groups.start_positions
         slots = groups.entry_slots
         entries = pool.compressed_kv[self.layer_id]
-        write_entries(pooled[:, :head_dim], self.norm, positions, self.inv_freq, entries, slots)
+        write_entries(latent[:, :head_dim], self.norm, positions, self.inv_freq, entries, slots)
         if self.index_norm:
-            keys = pooled[:, head_dim:]
+            keys = latent[:, head_dim:]
             index_keys = pool.index_keys[self.layer_id]
             write_entries(keys, self.index_norm, positions, self.inv_freq, index_keys, slots)
 

@@ -2,7 +2,14 @@
 
 What is new here is the batch of rows, the cache, and ranks. Each rank has some of the heads, and
 computes the KV entries and the selection whole. x is a sublayer's input [rows, hidden], and y its
-output. Weights have the checkpoint's names.
+output. Weights have the checkpoint's names. Some of the reference's steps are one operation here:
+
+    reference                          here
+    rmsnorm(hc_pre(streams), norm)     hc_pre(streams, norm)
+    rmsnorm, apply_rope, round_trip    write_entries, which also stores the entry
+    a mask over all entries            the slots to read, in `SparseKV`
+    apply_rope(inverse=True)           merge_and_inverse_rope, which also ends a split-KV attention
+    grouped_linear                     linear, of an input with an axis for the groups
 """
 
 from dataclasses import dataclass
@@ -68,17 +75,17 @@ class Attention:
         window = SparseKV(pool.window_kv[self.layer_id], window_slots)
         selected = selection.kv if config.compress_ratio(self.layer_id) else None
         splits = sparse_attention(self.backend, q, window, selected, self.attn_sink)
-        out = merge_and_inverse_rope(splits, batch.positions, self.inv_freq)
+        heads = merge_and_inverse_rope(splits, batch.positions, self.inv_freq)  # as q
 
-        groups = out.view(len(x), config.o_groups // self.tp.world_size, -1)
-        y = linear(linear(groups, self.wo_a), self.wo_b)
+        head_groups = heads.view(len(x), config.o_groups // self.tp.world_size, -1)
+        y = linear(linear(head_groups, self.wo_a), self.wo_b)
         return self.tp.all_reduce(y), selection
 
     def write_kv(self, x: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
         """Write all that the layer caches, and attend to nothing."""
         if self.compressor:
             self.compressor.write(x, batch, pool)
-        _, kv = self.project_latents(x)
+        _, kv = self.project_latents(x)  # q_latent is wasted, but saves a second weight layout
         self.write_window_kv(kv, batch, pool)
 
     def project_latents(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,6 +122,7 @@ class Block:
         pool: DeepseekKVPool,
         writes_kv: bool = True,
     ) -> tuple[Streams, Selection]:
+        # `hc_pre` comes first, so that it can share a kernel with the `hc_post` before it.
         x = hc_pre(streams, self.attn_norm)
         mixes = hc_mixes(streams, self.hc_attn)
         y, selection = self.attn(x, selection, batch, pool, writes_kv)

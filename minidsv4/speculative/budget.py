@@ -37,7 +37,11 @@ class StepTimes:
 
 @dataclass
 class RowBudget:
-    """Maximises expected tokens a second. It sees only earlier steps, so the host never waits."""
+    """Maximises expected tokens a second. It sees only earlier steps, so the host never waits.
+
+    Its times are rough: they are those of short contexts, without the sampler or any prefill that
+    shares the step, and are interpolated between the measured sizes.
+    """
 
     block_size: int
     fixed: int | None = None  # proposals for each request, if the user chose that
@@ -71,11 +75,12 @@ class RowBudget:
         self.observed = CALIBRATION_DECAY * self.observed + num_accepted + prior
 
     def _best_budget(self, num_requests: int, max_proposals: int) -> int:
-        # A step is padded to a measured size, so only budgets that fill one are worth trying.
+        # Try no proposals, all of them, and each number that fills a graph exactly.
         fillers = (num_rows - num_requests for num_rows in self.times.verify)
         budgets = np.array([0, *(b for b in fillers if 0 < b < max_proposals), max_proposals])
 
-        # A budget for some share of the proposals gets what that share of recent ones would have.
+        # Say that a budget covers 40% of the proposals. Then expect as many acceptances for each
+        # request as the likeliest 40% of the recent proposals promised.
         calibration = min(1.0, self.observed / self.predicted)
         survival = np.sort(np.ravel(self.history))[::-1] * calibration
         accepted_of_best = np.append(0, survival.cumsum())

@@ -72,12 +72,12 @@ class DSpark:
         """`batch` has a block of rows for each request, from its last sampled token on.
 
         The rows write their window entries where the context will later replace them.
-        `temperature` and `seeds` are [requests], so that the drafter draws the model's own noise.
+        `temperature` and `seeds` are [requests], so that it draws the model's Gumbel noise.
         """
         block_size = self.block_size
         last_tokens = batch.token_ids[::block_size]
-        noise_token_id = self.config.dspark_noise_token_id
-        block = F.pad(last_tokens[:, None], (0, block_size - 1), value=noise_token_id)
+        placeholder = self.config.dspark_noise_token_id
+        block = F.pad(last_tokens[:, None], (0, block_size - 1), value=placeholder)
 
         streams = Streams.from_embedding(self.embed(block.flatten()), self.config.hc_mult)
         for layer in self.layers:

@@ -33,9 +33,8 @@ def variant(original=CHECKPOINT, **changes):
 
 
 QUICK = variant(hc_sinkhorn_iters=2)  # for tests that compare with no stored vector
-SMOOTH = variant(
-    index_topk=128, candidate_source_layer_id=-1, num_experts_per_tok=8
-)  # selects nothing
+# Selects nothing.
+SMOOTH = variant(index_topk=128, candidate_source_layer_id=-1, num_experts_per_tok=8)
 QUICK_V4 = variant(V4, hc_sinkhorn_iters=2)
 
 

@@ -33,11 +33,11 @@ def test_token_history():
 
 @pytest.mark.parametrize("vocab_size", [1, 2, 3])
 def test_accept_tokens(spans, vocab_size):
-    def state_after(sampled, token_ids, seq_lens):
-        kept = accept_tokens(sampled, spans, 5, token_ids, seq_lens, max_sampled=6)
-        return torch.cat([kept.flatten(), token_ids.flatten(), seq_lens])
+    def state_after(sampled, token_ids, num_computed):
+        kept = accept_tokens(sampled, spans, 5, token_ids, num_computed, max_sampled=6)
+        return torch.cat([kept.flatten(), token_ids.flatten(), num_computed])
 
     token_ids = randint(0, vocab_size, 7, 40, dtype=torch.int32)
-    seq_lens = randint(0, 20, 7)
+    num_computed = randint(0, 20, 7)
     sampled = randint(0, vocab_size, 12)
-    assert torch.equal(*run_both(state_after, sampled, token_ids.clone, seq_lens.clone))
+    assert torch.equal(*run_both(state_after, sampled, token_ids.clone, num_computed.clone))

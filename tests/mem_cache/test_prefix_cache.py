@@ -72,9 +72,8 @@ def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(target, pool,
     cpu_only=[("v41", "off", 2), ("v41", "off", 16)],
 )
 def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
-    rows = (
-        160 if target.dtype == "float32" else 32
-    )  # larger steps in bfloat16 round their inputs to FP8
+    # Larger steps in bfloat16 round their inputs to FP8.
+    rows = 160 if target.dtype == "float32" else 32
     engine = precise_engine(
         target,
         pool,
@@ -279,9 +278,8 @@ def test_a_unified_pool_serves_the_longest_request_that_it_promises(target, cach
             precise_engine(target, pool, **options) for pool in ("static", "unified")
         )
     longest = unified.limits.max_model_len
-    assert (
-        static.limits.max_model_len < longest < 256
-    )  # which the memory would hold without any window
+    # The memory would hold 256 tokens without any window.
+    assert static.limits.max_model_len < longest < 256
     serve(unified, Job(IDS[:5], 30), Job(random_tokens(longest - 12, 3), 12), Job(IDS[:30], 9))
 
 

@@ -78,9 +78,8 @@ def test_llama_3_s_scaled_frequencies_agree_with_transformers(key):
     model = variant(tiny_llama(), **{"rope_parameters": None, "rope_theta": 500000.0, key: scaling})
     assert_agrees(engine_for(model), model)
     unscaled = variant(tiny_llama(), rope_parameters=dict(rope_type="default", rope_theta=500000.0))
-    assert (
-        transformers_logits(unscaled, LONG) - transformers_logits(model, LONG)
-    ).abs().max() > 0.1
+    difference = transformers_logits(unscaled, LONG) - transformers_logits(model, LONG)
+    assert difference.abs().max() > 0.1
 
 
 @pytest.mark.parametrize(
@@ -170,6 +169,7 @@ def test_an_indexer_reads_its_own_source_on_steps_that_complete_no_group():
 
 
 def test_yarn_is_not_applied_to_window_only_layers():
+    # V4.1-Flash's layers and rotation, in a narrow model.
     flash = variant(
         num_hidden_layers=40,
         compress_ratios=[0] * 2 + [2] * 18 + [1] * 20 + [0] * 3,
@@ -184,7 +184,7 @@ def test_yarn_is_not_applied_to_window_only_layers():
         rope_scaling=dict(
             factor=16, beta_fast=32, beta_slow=1, original_max_position_embeddings=65536
         ),
-    )  # V4.1-Flash's layers and rotation, in a narrow model
+    )
     stages = engine_for(flash, proposals=1, load_format="dummy").runner.stages
     low, high = (32 * math.log(65536 / (2 * math.pi * turns), 160000) for turns in (32, 1))
     assert (math.floor(low), math.ceil(high)) == (15, 25)

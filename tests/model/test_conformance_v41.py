@@ -34,9 +34,8 @@ def test_logits(target):
 
 @on(FLOAT32_TARGETS)
 def test_logits_with_rounded_caches(target):
-    engine = conformance_engine(
-        target, "bounded", kv_cache_dtype="auto"
-    )  # scoring every row replays every row
+    # Scoring every row replays every row.
+    engine = conformance_engine(target, "bounded", kv_cache_dtype="auto")
     assert_close(prompt_logits(engine, IDS), EXPECTED["rounded.logits"])
 
 
@@ -57,9 +56,8 @@ def test_bounded_replay(target):
     engine = conformance_engine(target, "bounded")
     assert_close(prompt_logits(engine, IDS, first=75), EXPECTED["bounded_75.logits"])
     assert engine.counters.rows_skipped_by_replay >= 75 - WINDOW
-    assert_close(
-        prompt_logits(engine, IDS[:75], first=75), EXPECTED["bounded_75.logits"][:1]
-    )  # now after a hit
+    # Now after a hit.
+    assert_close(prompt_logits(engine, IDS[:75], first=75), EXPECTED["bounded_75.logits"][:1])
 
 
 @pytest.mark.parametrize(

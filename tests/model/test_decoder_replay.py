@@ -11,9 +11,8 @@ from helpers.probes import layer_rows, watch
 CUT = 6
 LAYERS = 10
 TAPPED = (7, 8, 9)
-REPLAYED = dict(
-    bounded=WINDOW, exact=1 + (LAYERS - 1 - CUT) * (WINDOW - 1)
-)  # rows of a long prompt
+# Rows of a long prompt.
+REPLAYED = dict(bounded=WINDOW, exact=1 + (LAYERS - 1 - CUT) * (WINDOW - 1))
 
 
 @pytest.mark.parametrize("length", [1, 22, 23, 49, 101])

@@ -178,9 +178,8 @@ def test_the_loader_takes_exactly_the_release_s_tensors(tmp_path, release, size)
     drafter = load_drafter(loader, model)
     loader.close()
     stored = sum(dtype.itemsize * math.prod(shape) for dtype, shape in tensors.values())
-    assert (
-        0.99 < held_bytes([model, drafter]) * size / stored < 1.06
-    )  # padding, and what every rank holds
+    # The excess is padding, and what every rank holds.
+    assert 0.99 < held_bytes([model, drafter]) * size / stored < 1.06
 
 
 def folder_with(config, folder):

@@ -12,9 +12,8 @@ from helpers.probes import drafts, real_rows, watch
 
 from minidsv4.speculative.budget import PROBE_INTERVAL, RowBudget, StepTimes, allot_proposals
 
-ROOMY = dict(
-    proposals=DRAFT_BLOCK, max_num_seqs=DRAFT_BLOCK + 1, max_num_batched_tokens=64
-)  # for every accept count in one step
+# For every accept count in one step.
+ROOMY = dict(proposals=DRAFT_BLOCK, max_num_seqs=DRAFT_BLOCK + 1, max_num_batched_tokens=64)
 
 
 def scripted(engine, text, right):
@@ -131,9 +130,8 @@ def test_the_drafter_samples_with_the_models_noise():
 
 
 def test_allot_gives_the_budget_to_the_likeliest_proposals():
-    survival = torch.tensor(
-        [[0.9, 0.5, 0.1], [0.6, 0.5, 0.5], [0.0, 0.0, 0.0], [-1, -1, -1]]
-    )  # the last is padding
+    # The last is padding.
+    survival = torch.tensor([[0.9, 0.5, 0.1], [0.6, 0.5, 0.5], [0.0, 0.0, 0.0], [-1, -1, -1]])
     order = [0, 1, 0, 1, 1, 0, 2, 2, 2]
     for budget in range(len(order) + 1):
         assert allot_proposals(survival, torch.tensor(budget)).tolist() == [

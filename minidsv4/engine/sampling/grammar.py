@@ -54,9 +54,10 @@ def _constrained_rows(step: Step, state: DeviceState) -> list[ConstrainedRows]:
 
     first_row = len(step.decodes) + step.num_proposals
     for span in step.prefills:
-        if span.num_sampled and span.request.matcher:
+        num_sampled = span.num_rows - span.num_unsampled
+        if num_sampled and span.request.matcher:
             constrained.append(ConstrainedRows(span.request.matcher, first_row, []))
-        first_row += span.num_sampled
+        first_row += num_sampled
     return constrained
 
 
@@ -67,7 +68,7 @@ def _fetch_proposals(step: Step, state: DeviceState) -> list[list[int]]:
     requests = state.spans.request_indices[: len(step.decodes), None]
     num_rows = state.spans.num_rows[: len(step.decodes), None]
     offsets = torch.arange(1, step.decodes[0].max_advance, device=state.device)
-    drafted = state.token_ids[requests, state.seq_lens[requests] + offsets]
+    drafted = state.token_ids[requests, state.num_computed[requests] + offsets]
     return [tokens[: count - 1] for count, *tokens in torch.cat([num_rows, drafted], 1).tolist()]
 
 

@@ -25,7 +25,7 @@ class Penalties:
 
     def __init__(self, state: DeviceState, num_eos_tokens: int) -> None:
         self.state = state
-        num_indices = len(state.seq_lens)
+        num_indices = len(state.num_computed)
         # The presence and frequency penalties, the repetition penalty - 1, and the prompt's length.
         self.settings = torch.zeros(num_indices, 4, device=state.device)
         # Each is a token id, its bias, and the position from which that no longer holds.

@@ -54,7 +54,7 @@ class SamplerOutput:
 
 
 @dataclass(frozen=True)
-class _Processing:
+class _Needs:
     """What at least one request of the step needs. For the others it changes nothing."""
 
     penalties: bool
@@ -75,9 +75,10 @@ class Sampler:
         self.state = state
         self.tp = tp
         # Temperature, top_k, top_p and min_p.
-        self.settings = torch.zeros(len(state.seq_lens), 4, device=state.device)
+        self.settings = torch.zeros(len(state.num_computed), 4, device=state.device)
         self.temperature = self.settings[:, 0]
-        self.noise_seeds = torch.zeros_like(state.seq_lens)
+        self.noise_seeds = torch.zeros_like(state.num_computed)
+        self._no_tokens = self.noise_seeds.new_zeros(1)
         self.penalties = Penalties(state, len(config.eos_token_id))
         self.on_logits: Callable[[Tensor, FinalRows], None] | None = None  # a hook, for tracing
 
@@ -92,7 +93,7 @@ class Sampler:
 
     def __call__(self, step: Step, final: FinalRows | None) -> SamplerOutput:
         params = [span.request.params for span in step.spans]
-        processing = self._processing(step, params)
+        needs = self._needs(step, params)
         wants_logprobs = any(p.logprobs is not None for p in params)
         num_top = min(max(p.logprobs or 0 for p in params), self.vocab_size)
         sampled_rows, scored_rows = step.sampled_and_scored_rows()
@@ -106,7 +107,7 @@ class Sampler:
         logprobs = []
         for chunk, rows in enumerate(self._in_chunks(final, sampled_rows)):
             logits = self._logits(rows)
-            processed = self._process(logits, rows, chunk * ROWS_AT_ONCE, processing)
+            processed = self._process_logits(logits, rows, chunk * ROWS_AT_ONCE, needs)
             temperature = self.temperature[rows.request_indices]
             seeds = self.noise_seeds[rows.request_indices]
             token_ids = gumbel_sample(processed, temperature, seeds, rows.positions + 1)
@@ -114,8 +115,8 @@ class Sampler:
             if wants_logprobs:
                 logprobs.append(_logprobs(logits, token_ids, num_top))
 
-        # If no row was sampled, no span keeps a token, and any tensor will do.
-        token_ids = _concatenate(sampled) if sampled else self.noise_seeds[:1]
+        # Even if no row was sampled, `accept` must advance the prefills. It then reads no token.
+        token_ids = _concatenate(sampled) if sampled else self._no_tokens
         max_sampled = max((span.max_advance for span in step.decodes), default=1)
         return SamplerOutput(
             token_ids=token_ids,
@@ -136,10 +137,10 @@ class Sampler:
             for indices in upload(rows, self.state.device).split(ROWS_AT_ONCE):
                 yield final.select(indices)
 
-    def _processing(self, step: Step, params: list[SamplingParams]) -> _Processing:
+    def _needs(self, step: Step, params: list[SamplingParams]) -> _Needs:
         has_grammar = any(span.request.matcher for span in step.spans)
         may_penalise = bool(self.penalties.in_use)
-        return _Processing(
+        return _Needs(
             penalties=may_penalise and any(p.penalised for p in params),
             biases=may_penalise and any(p.logit_bias or p.min_tokens for p in params),
             filters=any(p.temperature and (p.top_k > 0 or p.top_p < 1 or p.min_p) for p in params),
@@ -147,18 +148,18 @@ class Sampler:
             max_seq_len=step.max_seq_len,
         )
 
-    def _process(
-        self, logits: Tensor, rows: FinalRows, first_row: int, processing: _Processing
+    def _process_logits(
+        self, logits: Tensor, rows: FinalRows, first_row: int, needs: _Needs
     ) -> Tensor:
         """Leaves `logits` as they are, for the logprobs."""
         requests = rows.request_indices
-        if processing.penalties:
-            logits = self.penalties.apply(logits, requests, rows.positions, processing.max_seq_len)
-        if processing.biases:
+        if needs.penalties:
+            logits = self.penalties.apply(logits, requests, rows.positions, needs.max_seq_len)
+        if needs.biases:
             logits = self.penalties.add_biases(logits, requests, rows.positions)
-        if processing.grammar_masks:
-            logits = apply_masks(logits, processing.grammar_masks, first_row)
-        if processing.filters:
+        if needs.grammar_masks:
+            logits = apply_masks(logits, needs.grammar_masks, first_row)
+        if needs.filters:
             temperature, top_k, top_p, min_p = self.settings[requests].split(1, 1)
             logits = apply_filters(logits, temperature, top_k, top_p, min_p)
         return logits

@@ -39,7 +39,7 @@ def compile_kernels(stages: Stages, capacity: Capacity) -> None:
         if stages.drafter:
             stages.draft(num_requests)
 
-    stages.state.load(dummy_step(0, max_seq_len))  # no rows, so the sink's `seq_len` stays 0
+    stages.state.load(dummy_step(0, max_seq_len))  # no rows, so the sink's `num_computed` stays 0
     stages.state.accept(token_ids, num_spans=1, max_sampled=capacity.draft_block_size + 1)
 
 

@@ -29,7 +29,7 @@ constexpr int NUM_THREADS = CONSUMER_THREADS + WARPGROUP_SIZE;
 constexpr int CONSUMER_REGISTERS = 208;
 constexpr int PRODUCER_REGISTERS = 88;
 
-constexpr int BLOCK_N = CONSUMER_WARPGROUPS * WGMMA_M;
+constexpr int BLOCK_N = CONSUMER_WARPGROUPS * WGMMA_M;  // the weights are wgmma's A operand
 constexpr int BLOCK_K = SWIZZLE_BYTES;
 constexpr int STAGES = 5;
 constexpr int K_STEPS = BLOCK_K / WGMMA_K_BYTES;  // the wgmmas along K in a stage
@@ -112,6 +112,7 @@ DEVICE void e2m1x8_to_e4m3(u32 codes, uint2 table, u32& low, u32& high) {
 }
 
 // Converts the thread's block of weight rows `weight_row` and the next, for each wgmma of a stage.
+// `t` is the lane's place in its quad.
 DEVICE void load_weight_fragments(u32 (&fragments)[K_STEPS][4], const SharedStorage& smem,
                                   int stage, int weight_row, int t, const int (&max_scales)[2]) {
   PRAGMA_UNROLL
@@ -173,11 +174,11 @@ DEVICE void epilogue(const float (&acc)[SLICES * ACC_PER_SLICE], const TileInfo&
                      const Output& output, int weight_row, int t, const int (&max_scales)[2]) {
   const float scales[] = {pow2_float(max_scales[0]) / (1 << TABLE_SHIFT),
                           pow2_float(max_scales[1]) / (1 << TABLE_SHIFT)};
-  const int column_pair = (output.first_n + weight_row) / 2;
-  const float2 bias = bf16x2_to_float2(HAS_BIAS ? output.bias[column_pair] : 0);
+  const int column_x2 = (output.first_n + weight_row) / 2;
+  const float2 bias = bf16x2_to_float2(HAS_BIAS ? output.bias[column_x2] : 0);
   // Two adjacent columns give one bfloat16 through SwiGLU, or else two.
-  constexpr int PAIR_BYTES = HAS_SWIGLU ? sizeof(bf16) : sizeof(bf16x2);
-  u8* out_column = output.out + column_pair * PAIR_BYTES;
+  constexpr int X2_BYTES = HAS_SWIGLU ? sizeof(bf16) : sizeof(bf16x2);
+  u8* out_column = output.out + column_x2 * X2_BYTES;
 
   PRAGMA_UNROLL
   for (int j = 0; j < SLICES * ACC_PER_SLICE / 2; j++) {
@@ -189,9 +190,9 @@ DEVICE void epilogue(const float (&acc)[SLICES * ACC_PER_SLICE], const TileInfo&
     const float second = acc[i + 2] * scales[1] * row.x_scale + bias.y;
     const bf16x2 result =
         HAS_SWIGLU ? cvt_bf16x2(output.swiglu(first, second), 0) : cvt_bf16x2(first, second);
-    u8* dst = out_column + (i64)row.out_row * (output.n / 2 * PAIR_BYTES);
+    u8* dst = out_column + (i64)row.out_row * (output.n / 2 * X2_BYTES);
     // Behind a branch, each store would hold up the next.
-    st_global_if_less<PAIR_BYTES>(dst, result, row_offset, output.num_rows - 2 * t);
+    st_global_if_less<X2_BYTES>(dst, result, row_offset, output.num_rows - 2 * t);
   }
 }
 
@@ -261,6 +262,7 @@ DEVICE void load_stage(SharedStorage& smem, int iteration, const CopySources& sr
   smem.pipeline.producer_acquire(iteration);
   PRAGMA_UNROLL
   for (int pass = 0; pass < WEIGHT_PASSES; pass++) {
+    // Each `/ 2` turns FP4 channels into bytes.
     cp_async_cg(smem.weight[stage][WEIGHT_ROWS_PER_PASS * pass] + thread * CHUNK_BYTES,
                 src.weight + (WEIGHT_ROWS_PER_PASS / 2 * pass * k + BLOCK_K / 2 * k_tile));
   }

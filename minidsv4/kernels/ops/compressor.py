@@ -3,6 +3,10 @@
 A position's *state* is its group's average so far, and the log-sum-exp of the gates so far. That
 pools like one more value and gate, as in an online softmax. So a step that starts inside a group
 needs only the state before its first row, and none of the group's earlier inputs.
+
+Which position that will be is not known when states are written. If a step runs positions 20 to 25
+and all its proposals are rejected, the next starts at 21 and needs the state of 20. So each window
+page keeps the states of its latest positions in a ring, which has room for a whole draft block.
 """
 
 import torch
@@ -46,12 +50,13 @@ def pool_groups(
     device = kv_and_gate.device
     rows = torch.arange(len(kv_and_gate), device=device)
     steps_back = torch.arange(min(ratio, len(rows)), device=device)
-    masked_item = MASKED_GATE * torch.arange(2, device=device)[:, None]  # the value is 0
+    masked_item = kv_and_gate.new_zeros(2, 1)  # a value and a gate
+    masked_item[1].fill_(MASKED_GATE)
     if ape is not None:
         kv, gate = kv_and_gate.unbind(1)
         kv_and_gate = torch.stack([kv, gate + ape[positions % ratio]], 1)
 
-    def state_before(shift: int) -> Tensor:
+    def state_at(shift: int) -> Tensor:
         """The state of the position that lies `shift` before each row's."""
         position = positions - shift
         earlier_in_group = position % ratio
@@ -67,9 +72,9 @@ def pool_groups(
         carried = states[slots.clamp(min=0)].where(slots[..., None, None] >= 0, masked_item)
         return _pool(torch.cat([items, carried], 1))
 
-    state = state_before(0)
+    state = state_at(shift=0)
     if not overlap:
         return state[:, 0], state
-    first_half, _ = state_before(ratio).chunk(2, 2)
+    first_half, _ = state_at(shift=ratio).chunk(2, 2)
     _, second_half = state.chunk(2, 2)
     return _pool(torch.stack([first_half, second_half], 1))[:, 0], state

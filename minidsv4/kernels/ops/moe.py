@@ -134,7 +134,10 @@ def fused_experts(
     shared: ExpertWeights | None,
     activation: SwiGLU,
 ) -> MoEOutput:
-    """x [rows, hidden] through the shared expert, and each pair through its local expert."""
+    """x [rows, hidden] through the shared expert, and each pair through its local expert.
+
+    As in `linear`, the kernels round many bfloat16 rows to FP8.
+    """
     shared_out = None
     if shared:
         shared_out = linear(linear(x, shared.gate_up, activation), shared.down)

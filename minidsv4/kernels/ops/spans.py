@@ -1,6 +1,6 @@
 """From a step's spans to its rows, and from the rows' sampled tokens back to each request.
 
-`token_ids` is int32 [requests, max positions]: each request's tokens. `seq_lens` is int64
+`token_ids` is int32 [requests, max positions]: each request's tokens. `num_computed` is int64
 [requests]: how many of its positions have been computed.
 """
 
@@ -14,7 +14,7 @@ from minidsv4.kernels.dispatch import custom_op
 
 @dataclass(frozen=True)
 class SpanTable:
-    """A step on the device. A span is consecutive rows of one request, from its `seq_len` on.
+    """A step on the device. A span is consecutive rows of one request, from its `num_computed` on.
 
     Each tensor is int64 [max spans]. Unused spans are zeros, and the last is always unused.
     """
@@ -39,16 +39,16 @@ class Rows:
 
 
 @custom_op
-def expand_spans(spans: SpanTable, seq_lens: Tensor, size: int, only_replay: bool) -> Rows:
+def expand_spans(spans: SpanTable, num_computed: Tensor, size: int, only_replay: bool) -> Rows:
     """All rows of the spans, or only those from the replay start on; padded to `size` rows."""
     num_taken = spans.num_rows - spans.num_skipped if only_replay else spans.num_rows
     taken_ends = num_taken.cumsum(0)
-    row = torch.arange(size, device=seq_lens.device)
+    row = torch.arange(size, device=num_computed.device)
     span = torch.searchsorted(taken_ends, row, right=True).clamp_(max=len(taken_ends) - 1)
     # A span's taken rows are its last, so count back from its end.
     from_end = taken_ends[span] - row
     is_real = from_end > 0
-    end_positions = seq_lens[spans.request_indices] + spans.num_rows
+    end_positions = num_computed[spans.request_indices] + spans.num_rows
     return Rows(
         request_indices=spans.request_indices[span] * is_real,
         positions=(end_positions[span] - from_end) * is_real,
@@ -71,14 +71,14 @@ def accept_tokens(
     spans: SpanTable,
     num_spans: int,
     token_ids: Tensor,
-    seq_lens: Tensor,
+    num_computed: Tensor,
     max_sampled: int,
 ) -> Tensor:
-    """Verify proposals, and advance each request's `token_ids` and `seq_lens`.
+    """Verify proposals, and advance each request's `token_ids` and `num_computed`.
 
     `sampled`, int64 [sampled rows], has at most `max_sampled` tokens for each span. A span keeps
     them up to and including the first that differs from the proposal that its next row ran.
-    Rejecting the rest only moves its `seq_len` less far.
+    Rejecting the rest only moves its `num_computed` less far.
 
     Returns int64 [num_spans, 2]: the span's first index in `sampled`, and how many it keeps.
     """
@@ -86,7 +86,7 @@ def accept_tokens(
     num_unsampled = spans.num_unsampled[:num_spans]
     num_sampled = spans.num_rows[:num_spans] - num_unsampled
     first_index = num_sampled.cumsum(0) - num_sampled
-    first_position = seq_lens[request_indices] + num_unsampled
+    first_position = num_computed[request_indices] + num_unsampled
 
     offsets = torch.arange(max_sampled, device=sampled.device)
     chosen = sampled[(first_index[:, None] + offsets).clamp_(max=len(sampled) - 1)].int()
@@ -96,5 +96,5 @@ def accept_tokens(
     num_kept = torch.minimum(num_accepted + 1, num_sampled)
 
     token_ids[next_places] = torch.where(offsets < num_kept[:, None], chosen, proposed)
-    seq_lens[request_indices] = first_position + num_kept
+    num_computed[request_indices] = first_position + num_kept
     return torch.stack([first_index, num_kept], 1)

@@ -15,7 +15,7 @@ def expand_spans_kernel(
     span_requests_ptr,
     num_rows_ptr,
     num_skipped_ptr,
-    seq_lens_ptr,
+    num_computed_ptr,
     request_indices_ptr,
     positions_ptr,
     row_indices_ptr,
@@ -36,18 +36,18 @@ def expand_spans_kernel(
     # At most one span has the row, so a masked sum picks its value, and gives 0 for padding.
     has_row = (from_end > 0) & (from_end <= num_taken)
     tl.store(request_indices_ptr + row, tl.sum(tl.where(has_row, requests, 0)))
-    positions = tl.load(seq_lens_ptr + requests, has_row, 0) + num_rows - from_end
+    positions = tl.load(num_computed_ptr + requests, has_row, 0) + num_rows - from_end
     tl.store(positions_ptr + row, tl.sum(tl.where(has_row, positions, 0)))
     row_indices = tl.cumsum(num_rows) - from_end
     tl.store(row_indices_ptr + row, tl.sum(tl.where(has_row, row_indices, 0)))
 
 
-def expand_spans(spans: SpanTable, seq_lens: Tensor, size: int, only_replay: bool) -> Rows:
+def expand_spans(spans: SpanTable, num_computed: Tensor, size: int, only_replay: bool) -> Rows:
     # Allocated apart, so that each is aligned to 16 bytes, as the kernels were compiled to expect.
     rows = Rows(
-        request_indices=seq_lens.new_empty(size),
-        positions=seq_lens.new_empty(size),
-        row_indices=seq_lens.new_empty(size),
+        request_indices=num_computed.new_empty(size),
+        positions=num_computed.new_empty(size),
+        row_indices=num_computed.new_empty(size),
     )
     launch(
         expand_spans_kernel,
@@ -55,7 +55,7 @@ def expand_spans(spans: SpanTable, seq_lens: Tensor, size: int, only_replay: boo
         span_requests_ptr=spans.request_indices,
         num_rows_ptr=spans.num_rows,
         num_skipped_ptr=spans.num_skipped,
-        seq_lens_ptr=seq_lens,
+        num_computed_ptr=num_computed,
         request_indices_ptr=rows.request_indices,
         positions_ptr=rows.positions,
         row_indices_ptr=rows.row_indices,
@@ -116,7 +116,7 @@ def accept_tokens_kernel(
     num_unsampled_ptr,
     token_ids_ptr,
     stride_tokens,
-    seq_lens_ptr,
+    num_computed_ptr,
     out_ptr,
     MAX_SPANS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -132,7 +132,7 @@ def accept_tokens_kernel(
     request = tl.load(span_requests_ptr + span)
     num_unsampled = tl.load(num_unsampled_ptr + span)
     num_sampled = tl.load(num_rows_ptr + span) - num_unsampled
-    first_position = tl.load(seq_lens_ptr + request) + num_unsampled
+    first_position = tl.load(num_computed_ptr + request) + num_unsampled
 
     offs = tl.arange(0, BLOCK_TOKENS)
     mask = offs < num_sampled
@@ -142,7 +142,7 @@ def accept_tokens_kernel(
     num_kept = tl.min(tl.where(mask & (chosen != proposed), offs + 1, num_sampled))
 
     tl.store(next_token_ptrs, chosen, offs < num_kept)
-    tl.store(seq_lens_ptr + request, first_position + num_kept)
+    tl.store(num_computed_ptr + request, first_position + num_kept)
     tl.store(out_ptr + 2 * span, first_index)
     tl.store(out_ptr + 2 * span + 1, num_kept)
 
@@ -152,10 +152,10 @@ def accept_tokens(
     spans: SpanTable,
     num_spans: int,
     token_ids: Tensor,
-    seq_lens: Tensor,
+    num_computed: Tensor,
     max_sampled: int,
 ) -> Tensor:
-    out = seq_lens.new_empty(num_spans, 2)
+    out = num_computed.new_empty(num_spans, 2)
     launch(
         accept_tokens_kernel,
         (num_spans,),
@@ -165,7 +165,7 @@ def accept_tokens(
         num_unsampled_ptr=spans.num_unsampled,
         token_ids_ptr=token_ids,
         stride_tokens=token_ids.stride(0),
-        seq_lens_ptr=seq_lens,
+        num_computed_ptr=num_computed,
         out_ptr=out,
         MAX_SPANS=spans.num_rows.shape[0],
         # At least a warp's width, so that one compiled kernel serves every usual `max_sampled`.

@@ -48,15 +48,15 @@ class BaseCompressor(ABC):
         kv_and_gate = projected.unflatten(1, (2, -1))
         states = pool.compressor_states[self.layer_id]
         state_table = pool.translator.state_table(batch.request_indices, pool.state_ring_size)
-        pooled, new_states = self.pool_groups(
+        latent, new_states = self.compress(
             kv_and_gate, batch.positions, groups, states, state_table
         )
         with _STATE_STREAM.fork(new_states):
             states[groups.state_slots] = new_states
-        self.write_groups(pooled, groups, pool)
+        self.write_groups(latent, groups, pool)
         _STATE_STREAM.join()
 
-    def pool_groups(
+    def compress(
         self,
         kv_and_gate: Tensor,
         positions: Tensor,
@@ -67,25 +67,25 @@ class BaseCompressor(ABC):
         return pool_groups(kv_and_gate, positions, groups, states, state_table)
 
     @abstractmethod
-    def write_groups(self, pooled: Tensor, groups: CompressionGroups, pool: DeepseekKVPool) -> None:
-        """From the pooled groups, float32 [rows, width], to what the cache keeps of them."""
+    def write_groups(self, latent: Tensor, groups: CompressionGroups, pool: DeepseekKVPool) -> None:
+        """From each group's latent, float32 [rows, width], to what the cache keeps of them."""
 
 
 @dataclass(eq=False)
 class Compressor(BaseCompressor):
-    """V4.1's, whose index key is a projection of the entry."""
+    """V4.1's, whose index key is a projection of the normalised latent."""
 
     norm: RMSNorm
     wk: Tensor
     k_norm: RMSNorm
 
-    def write_groups(self, pooled: Tensor, groups: CompressionGroups, pool: DeepseekKVPool) -> None:
+    def write_groups(self, latent: Tensor, groups: CompressionGroups, pool: DeepseekKVPool) -> None:
         positions = groups.start_positions
         slots = groups.entry_slots
-        entries = rmsnorm(pooled, self.norm)
+        latent = rmsnorm(latent, self.norm)
         compressed_kv = pool.compressed_kv[self.layer_id]
-        write_entries(entries, None, positions, self.inv_freq, compressed_kv, slots)
+        write_entries(latent, None, positions, self.inv_freq, compressed_kv, slots)
 
-        keys = linear_float32(entries.to(self.wk.dtype), self.wk)
+        keys = linear_float32(latent.to(self.wk.dtype), self.wk)
         index_keys = pool.index_keys[self.layer_id]
         write_entries(keys, self.k_norm, positions, self.inv_freq, index_keys, slots)

@@ -1,7 +1,7 @@
 """Engram: a lookup by the hashes of the n-grams that end at each token."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,8 +14,6 @@ from minidsv4.kernels.ops.quantization import QuantizedTensor
 from minidsv4.kernels.side_stream import SideStream
 from minidsv4.model.footprint import LookedUp
 from minidsv4.model.layers.hyper_connections import Streams
-
-_LOOKUP_STREAM = SideStream()
 
 
 @dataclass(eq=False)
@@ -47,15 +45,17 @@ class Engram:
     eps: float
     dtype: torch.dtype
     tp: TensorParallelGroup
+    # Each layer has its own, so that an early layer does not wait for a later one's lookup.
+    lookup_stream: SideStream = field(default_factory=SideStream)
 
     def lookup(self, token_history: Tensor) -> Tensor:
         """The embeddings [rows, columns · engram_head_dim], fetched while earlier layers run."""
-        with _LOOKUP_STREAM.fork(token_history):
+        with self.lookup_stream.fork(token_history):
             return gather_entries(self.hash(token_history), self.table, self.dtype).flatten(1)
 
     def __call__(self, streams: Streams, embeddings: Tensor) -> Streams:
         values = streams.values
-        _LOOKUP_STREAM.join()
+        self.lookup_stream.join()
         projected = self.tp.all_reduce(linear(embeddings, self.wkv))
         keys_and_value = projected.unflatten(1, (-1, values.shape[2]))
         return Streams(engram_gate(values, keys_and_value, self.qk_weight, self.eps), streams.pre)

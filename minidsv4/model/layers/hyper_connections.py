@@ -42,7 +42,7 @@ class Streams:
 
     @property
     def values(self) -> Tensor:
-        """[rows, hc_mult, hidden]."""
+        """[rows, hc_mult, hidden]. Reading this runs a pending `hc_post`, unfused."""
         pending = self._take_pending()
         if pending:
             self._values = ops.hc_post(pending.y, self._values, pending.mixes)
@@ -80,6 +80,9 @@ def hc_mixes(streams: Streams, mixer: Mixer) -> Mixes:
 
 
 def hc_post(y: SublayerOutput, streams: Streams, mixes: Mixes) -> Streams:
-    """The streams after a sublayer gave y. They carry its `pre` to the next."""
+    """The streams after a sublayer gave y. They carry its `pre` to the next.
+
+    Nothing is computed yet: whatever reads them first does that.
+    """
     _MIXES_STREAM.join()
     return Streams(streams.values, mixes.pre, _PendingPost(y, mixes))
