@@ -96,7 +96,7 @@ class KVCacheManager:
         return allocation
 
     def reserve(self, allocation: Allocation, num_tokens: int) -> bool:
-        """Give it pages for the positions below `num_tokens`: in every id space, or in none."""
+        """Give it pages for its first `num_tokens`: in every id space, or in none."""
         num_pages = cdiv(num_tokens, self.page_size)
         if num_pages <= min(allocation.next_page.values()):
             return True
@@ -108,7 +108,7 @@ class KVCacheManager:
         return True
 
     def confirm(self, allocation: Allocation, num_tokens: int) -> None:
-        """The positions below `num_tokens` are final: publish their pages, and free what slid out."""
+        """The first `num_tokens` are final: publish their pages, and free what slid out."""
         num_complete = num_tokens // self.page_size
         if self.prefix_caching and num_complete > allocation.num_published:
             for space, allocator in self.allocators.items():
@@ -140,7 +140,7 @@ class KVCacheManager:
         return all(total <= allocator.num_available for allocator, total in totals.items())
 
     def _first_needed(self, space: Space, num_tokens: int) -> int:
-        """The first page that a row at position `num_tokens` can read."""
+        """The first page that the row after `num_tokens` tokens can read."""
         if space == Space.FULL:
             return 0
         return max(0, num_tokens - self.look_back) // self.page_size
