@@ -170,12 +170,12 @@ def report(result: Result) -> bool:
         and result.pages_left == result.workers_left == 0
     )
     for process, samples in result.memory_mib.items():
-        # Large bodies come and go, so medians show a trend better than peaks.
+        # Large bodies come and go, so a leak shows in the memory between them.
         quarter = len(samples) // 4
-        early = statistics.median(samples[quarter : 2 * quarter])
-        late = statistics.median(samples[-quarter:])
+        early = min(samples[quarter : 2 * quarter])
+        late = min(samples[-quarter:])
         print(
-            f"{process}: median of {early:.0f} MiB in the second quarter, {late:.0f} MiB in the "
+            f"{process}: floor of {early:.0f} MiB in the second quarter, {late:.0f} MiB in the "
             f"last, peak {max(samples):.0f} MiB"
         )
         if late > early * (1 + MAX_MEMORY_GROWTH):

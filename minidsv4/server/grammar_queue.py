@@ -1,5 +1,6 @@
 """Rank 0's requests that wait for their grammar to be compiled."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,8 +14,10 @@ from minidsv4.server import ipc
 # A grammar first gets this much CPU time, which is enough for all usual ones. One that needs more
 # starts again in the slow lane, where it holds up only its like.
 QUICK_SECONDS = 0.25
-NUM_QUICK_THREADS = 4
-NUM_SLOW_THREADS = 2
+# Each thread keeps one core busy, and the engine must still find one.
+NUM_CORES = os.cpu_count() or 1
+NUM_QUICK_THREADS = min(max(NUM_CORES // 2, 1), 8)
+NUM_SLOW_THREADS = min(max(NUM_CORES // 8, 1), 2)
 MAX_PROCESSES = 512  # Further requests wait until one has ended.
 
 

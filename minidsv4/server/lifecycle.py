@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import gc
 import logging
+import platform
 import resource
 import signal
 import socket
@@ -34,6 +36,7 @@ log = logging.getLogger(__name__)
 ERROR_DELIVERY_SECONDS = 2
 # Longer than clients and proxies keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
+M_MMAP_THRESHOLD = -3  # from <malloc.h>
 
 
 class HttpServer(uvicorn.Server):
@@ -61,6 +64,7 @@ def run_server(engine_options: EngineOptions, options: ServerOptions) -> int:
     # Bad options and a taken port are reported at once: not by every rank, or after a long load.
     config = checked_config(engine_options)
     _raise_descriptor_limit()
+    _return_large_buffers_when_freed()
     with (
         _open_listener(options) as listener,
         contextlib.closing(EngineClient(options, engine_options)) as client,
@@ -73,6 +77,12 @@ def _raise_descriptor_limit() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS reports an infinite limit, and refuses it.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def _return_large_buffers_when_freed() -> None:
+    """Once glibc has seen a large body, it would keep such buffers for good, for each thread."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _open_listener(options: ServerOptions) -> socket.socket:

@@ -18,7 +18,7 @@ WORD_END = re.compile(r"\w(?=\W)|\S(?=\s)")
 
 
 def encode_in_chunks(backend: tokenizers.Tokenizer, text: str, max_tokens: int) -> list[int]:
-    """The ids of `text`, with nothing added. It gives up if text remains after `max_tokens`."""
+    """The ids of `text`, with nothing added. It gives up well beyond `max_tokens`."""
     return encode_segments(backend, [text], [], max_tokens)
 
 
@@ -32,7 +32,8 @@ def encode_segments(
             token_ids.append(special_ids[index - 1])
         start = 0
         while start < len(text):
-            if len(token_ids) > max_tokens:
+            # A smaller excess is left to the caller, whose error can then give the exact length.
+            if len(token_ids) > max_tokens + CHUNK_CHARS:
                 raise RequestError(
                     f"the text exceeds the maximum context length or limit of {max_tokens} tokens"
                 )

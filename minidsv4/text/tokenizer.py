@@ -103,7 +103,7 @@ class Tokenizer:
     def encode(
         self, text: str, add_special_tokens: bool = True, max_tokens: int = MAX_TOKENS
     ) -> list[int]:
-        """A long text is refused as soon as it is known to exceed `max_tokens`."""
+        """A text far beyond `max_tokens` is refused before it is all tokenised."""
         self.check_length(text, max_tokens)
         token_ids = encode_in_chunks(self.backend, text, max_tokens)
         if not add_special_tokens:

@@ -19,12 +19,11 @@ from minidsv4 import RequestError, SamplingParams
 from minidsv4.engine.outputs import Limits, Logprobs, Output
 from minidsv4.server.handlers import base
 
-# This is short enough for a prompt, and stands for 2 ** 24 alternatives.
-CHOICES = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(24)]
-COSTLY = {"type": "object", "allOf": CHOICES}
+# This is short enough for a prompt, and takes several times the server's limit to compile.
+COSTLY = {"type": "object", "patternProperties": {f"^{index}_": {} for index in range(220)}}
 PARAMETERS = {"type": "object", "properties": {"text": COSTLY}, "required": ["text"]}
 FUNCTION = {"name": "f", "parameters": PARAMETERS}
-FORMAT = {"type": "json_schema", "schema": COSTLY}
+FORMAT = {"type": "json_schema", "name": "costly", "schema": COSTLY}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +33,7 @@ def guarded():
     flags = ["--api-key", "first-key", "second-key", "--receive-timeout", 1]
     with contextlib.ExitStack() as stack:
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
-        server = stack.enter_context(serve(*flags, "--grammar-timeout", 0.1))
+        server = stack.enter_context(serve(*flags, "--grammar-timeout", 0.05))
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         server.http.headers["x-api-key"] = "second-key"
         yield server
@@ -95,7 +94,7 @@ def test_the_descriptor_limit_is_raised(guarded):
 )
 def test_a_costly_grammar_is_refused_however_it_arrives(guarded, path, body):
     response = guarded.http.post(path, json=body)
-    assert response.status_code == 400 and "exceeds the limit of 0.1 s" in response.text
+    assert response.status_code == 400 and "exceeds the limit of 0.05 s" in response.text
 
 
 def test_slow_grammars_hold_up_no_other_and_end_with_their_clients(server):

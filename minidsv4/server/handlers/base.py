@@ -50,8 +50,8 @@ class GenerationHandler(ABC):
         num_entries = num_tokens * (1 + (self.params.logprobs or 0))
         if num_entries > MAX_LOGPROB_ENTRIES:
             raise RequestError(
-                f"n times the scored tokens (max_tokens, and any echoed) times 1 + logprobs is "
-                f"{num_entries}, above the limit of {MAX_LOGPROB_ENTRIES}"
+                f"n times the generated and echoed logprobs is {num_entries}, above the limit of "
+                f"{MAX_LOGPROB_ENTRIES}; lower n, max_tokens or logprobs"
             )
 
     def process_output(self, index: int, output: Output) -> bool:
