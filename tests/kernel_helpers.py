@@ -3,6 +3,7 @@
 Without a GPU the kernels run in Triton's interpreter, on tiny shapes and in float32.
 """
 
+import contextlib
 import math
 import pkgutil
 from dataclasses import dataclass
@@ -57,9 +58,14 @@ def use_kernels(enabled=True):
     return mock.patch.object(dispatch, "uses_kernel", lambda first_argument: enabled)
 
 
+@contextlib.contextmanager
 def without_cuda_kernels():
-    """As on a GPU other than Hopper."""
-    return mock.patch("minidsv4.kernels.cuda.runtime.is_hopper", lambda device: False)
+    """As for sizes that they do not take. For another GPU's path, set MINIDSV4_IMITATE_GPU."""
+    with (
+        mock.patch("minidsv4.kernels.cuda.skinny_gemm.supports", return_value=False),
+        mock.patch("minidsv4.kernels.cuda.sparse_mla.supports", return_value=False),
+    ):
+        yield
 
 
 def run_both(operation, *args):

@@ -126,12 +126,10 @@ class DeepseekV41Config(ModelConfig):
             sizes.append(self.dspark_n_routed_experts)
         return sizes
 
-    def gpu_unsupported_reason(self, capability: tuple[int, int]) -> str | None:
+    def gpu_unsupported_reason(self) -> str | None:
         for name in ("head_dim", "index_head_dim", "index_n_heads", "hc_mult"):
             if getattr(self, name).bit_count() != 1:
                 return f"{name} must be a power of two"
-        if capability < (8, 9):
-            return "its FP8 formats need compute capability 8.9 or later"
         return None
 
     @model_validator(mode="after")

@@ -42,7 +42,7 @@ class ModelConfig(BaseModel):
             return [value]
         return value or []
 
-    def gpu_unsupported_reason(self, capability: tuple[int, int]) -> str | None:
+    def gpu_unsupported_reason(self) -> str | None:
         """Why the kernels cannot run the model, if they cannot."""
         return None
 

@@ -10,7 +10,8 @@ from minidsv4.kernels.ops.quantization import QuantizedTensor
 from minidsv4.kernels.sizes import next_power_of_2
 
 
-@dataclass(frozen=True)
+# These two are made for every call, and a frozen dataclass takes microseconds to fill.
+@dataclass(slots=True)
 class Routing:
     """Makes a GEMM a grouped one: each pair goes through its expert, and gives one output row."""
 
@@ -21,7 +22,7 @@ class Routing:
     gemms_since_routing: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Gemm:
     """activation(x · weightᵀ + bias)."""
 
@@ -38,6 +39,6 @@ class Gemm:
         It follows only the power of two above the row count, so that warm-up meets every variant.
         """
         if not self.routing:
-            return next_power_of_2(len(self.x))
+            return next_power_of_2(self.x.shape[0])
         routes = self.routing.routes
-        return next_power_of_2(len(routes.topk_weights)) * routes.density
+        return next_power_of_2(routes.topk_weights.shape[0]) * routes.density

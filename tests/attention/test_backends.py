@@ -117,7 +117,7 @@ def test_sparse_mla_with_other_counts_of_heads(num_rows, num_heads):
 
 
 @pytest.mark.gpu
-def test_sparse_mla_on_other_gpus():
+def test_sparse_mla_without_cuda_kernels():
     with without_cuda_kernels():
         check_sparse_mla("triton", BF16, RELEASE, 3, 128, 512, "v41")
 
@@ -142,7 +142,9 @@ def test_sparse_mla_between_rope_and_its_inverse(num_rows, num_pairs):
     assert worst_row_error(actual, expected) < TOLERANCE[BF16]
 
 
-def check_grouped_query(name, dtype, spans, window, num_heads, num_kv_heads, has_query_lens):
+def check_grouped_query(
+    name, dtype, spans, window, num_heads, num_kv_heads, has_query_lens, head_dim=64
+):
     """A span is (request, first position, rows). Request 0 is padding."""
     rows = [(request, start + i) for request, start, count in spans for i in range(count)]
     request_indices, positions = torch.tensor(rows, device=DEVICE).T.contiguous()
@@ -151,8 +153,8 @@ def check_grouped_query(name, dtype, spans, window, num_heads, num_kv_heads, has
     page_table = shuffled_page_table(request_indices, max_seq_len // PAGE_SIZE + 1, PAGE_SIZE)
     pages = page_table.pages
     pages[2:, :2] = pages[1, :2]  # a cached prefix
-    q = randn(len(rows), num_heads + 3, 64, dtype=dtype)[:, :num_heads]
-    cache = randn((int(pages.max()) + 3) * PAGE_SIZE, 2, num_kv_heads, 64, dtype=dtype)
+    q = randn(len(rows), num_heads + 3, head_dim, dtype=dtype)[:, :num_heads]
+    cache = randn((int(pages.max()) + 3) * PAGE_SIZE, 2, num_kv_heads, head_dim, dtype=dtype)
 
     key_positions = torch.arange(max_seq_len, device=DEVICE)
     key_pages = pages[request_indices][:, key_positions // PAGE_SIZE]
@@ -199,3 +201,11 @@ def test_grouped_query(name, dtype, has_query_lens, spans, window, num_heads, nu
 )
 def test_grouped_query_at_release_shapes(name, has_query_lens, window, spans):
     check_grouped_query(name, BF16, spans, window, 64, 8, has_query_lens)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "num_rows"), [(F32, 512, 3), gpu(BF16, 512, 520), gpu(BF16, 256, 520)]
+)
+def test_grouped_query_with_heads_so_wide_that_tiles_shrink(dtype, head_dim, num_rows):
+    spans = [(1, 70, num_rows), (2, 40, 1)]
+    check_grouped_query("triton", dtype, spans, None, 8, 1, has_query_lens=True, head_dim=head_dim)

@@ -1,4 +1,4 @@
-"""The whole engine at the release's widths, where the Hopper kernels and FP8 products run."""
+"""The whole engine at the release's widths, where each GPU's fastest kernels run."""
 
 import json
 import random
@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
-from minidsv4.kernels.cuda.runtime import load_kernel
 
 from minidsv4 import LLM, SamplingParams
 from minidsv4.bench.geometry import FLASH
 from minidsv4.configs.deepseek_v41 import DeepseekV41Config
+from minidsv4.kernels.cuda.runtime import load_kernel
 
 FEW_LAYERS = FLASH | dict(
     num_hidden_layers=4,
@@ -26,9 +26,8 @@ FEW_LAYERS = FLASH | dict(
 
 
 def test_what_the_gpu_kernels_cannot_run_is_named():
-    assert DeepseekV41Config(**FLASH).gpu_unsupported_reason((9, 0)) is None
-    assert "8.9" in DeepseekV41Config(**FLASH).gpu_unsupported_reason((8, 0))
-    assert "hc_mult" in DeepseekV41Config(**FLASH | dict(hc_mult=3)).gpu_unsupported_reason((9, 0))
+    assert DeepseekV41Config(**FLASH).gpu_unsupported_reason() is None
+    assert "hc_mult" in DeepseekV41Config(**FLASH | dict(hc_mult=3)).gpu_unsupported_reason()
 
 
 @pytest.mark.gpu
@@ -53,9 +52,10 @@ def test_nothing_compiles_after_start_up_and_graphs_equal_eager_steps(tmp_path):
             [rng.choices(range(FLASH["vocab_size"]), k=length) for length in lengths], params
         )
 
-    with mock.patch.object(
-        triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"])
-    ):
+    def note_compilation(*, metadata, **_):
+        compiled.append(metadata["name"])
+
+    with mock.patch.object(triton.knobs.compilation, "listener", note_compilation):
         for lengths in [
             [1],
             [7, 30],
@@ -65,11 +65,8 @@ def test_nothing_compiles_after_start_up_and_graphs_equal_eager_steps(tmp_path):
             [45] * 17,
             rng.choices(range(1, 700), k=24),
         ]:
-            assert (
-                torch.tensor([x.logprob for answer in generate(*lengths) for x in answer.logprobs])
-                .isfinite()
-                .all()
-            )
+            logprobs = [x.logprob for answer in generate(*lengths) for x in answer.logprobs]
+            assert torch.tensor(logprobs).isfinite().all()
     assert compiled == [] and load_kernel.cache_info().misses == built
 
     # Under PDL kernels start early, so a missing wait would show here.

@@ -15,6 +15,7 @@ from kernel_helpers import (
     worst_row_error,
 )
 
+from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.linear import SwiGLU, linear, linear_float32, linear_unquantized, swiglu
 from minidsv4.kernels.ops.quantization import E4M3
 
@@ -66,7 +67,7 @@ def test_linear_at_release_shapes(projection):
 
 @pytest.mark.gpu
 @release_projections
-def test_linear_on_other_gpus(projection):
+def test_linear_without_cuda_kernels(projection):
     weight = projection.weight()
     with without_cuda_kernels():
         assert_agree(*run_both(linear, projection.inputs(6), weight, projection.activation))
@@ -74,12 +75,15 @@ def test_linear_on_other_gpus(projection):
 
 @pytest.mark.gpu
 @release_projections
-def test_linear_with_fp8_inputs(projection):
+def test_linear_with_many_rows(projection):
     weight = projection.weight()
     activation = projection.activation
     tolerance = FP8_INPUTS_TOLERANCE * (1.5 if activation else 1)
     for num_rows in (50, 100, 300, 4200):
         x = projection.inputs(num_rows)
+        if not current_gpu().has_fp8:  # then the rows are not rounded
+            assert_agree(*run_both(linear, x, weight, activation))
+            continue
         assert overall_error(*run_both(linear, x, weight, activation)) < tolerance
         exact_x = x.to(E4M3).to(BF16)
         assert worst_row_error(*run_both(linear, exact_x, weight, activation)) < FP8_SUMS_TOLERANCE

@@ -22,6 +22,7 @@ from kernel_helpers import (
 )
 
 from minidsv4.kernels.gemm import Gemm, Routing
+from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.linear import SwiGLU
 from minidsv4.kernels.ops.moe import ExpertWeights, Router, fused_experts, moe_sum, route
 from minidsv4.kernels.ops.quantization import E4M3, UNQUANTIZED
@@ -108,6 +109,8 @@ def run_experts(
 
 
 def assert_agree_with_fp8_inputs(actual, expected):
+    if not current_gpu().is_hopper:  # only its CUDA kernel rounds the experts' inputs
+        assert_agree(actual, expected)
     assert overall_error(actual, expected) < 2 * FP8_INPUTS_TOLERANCE
     assert worst_row_error(actual, expected) < 0.08
 
@@ -157,7 +160,7 @@ def test_experts_at_release_shapes(num_rows, num_experts):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_rows", [3, 200])
-def test_experts_on_other_gpus(num_rows):
+def test_experts_without_cuda_kernels(num_rows):
     with without_cuda_kernels():
         actual, expected = run_experts(num_rows, 16, 5120, 2304, 6, BF16)
     assert_agree(actual.routed, expected.routed)
@@ -167,7 +170,7 @@ def test_experts_on_other_gpus(num_rows):
 @pytest.mark.parametrize(
     ("num_rows", "num_experts"), [(140, 64), (500, 64), (1500, 16), (1100, 200)]
 )
-def test_experts_with_fp8_inputs(num_rows, num_experts):
+def test_experts_with_many_rows(num_rows, num_experts):
     actual, expected = run_experts(num_rows, num_experts, 5120, 2304, 6, BF16, favour=9)
     assert_agree_with_fp8_inputs(actual.routed, expected.routed)
 

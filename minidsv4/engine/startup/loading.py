@@ -13,6 +13,7 @@ from minidsv4.configs.model import ModelConfig
 from minidsv4.configs.options import EngineOptions
 from minidsv4.distributed import TensorParallelGroup
 from minidsv4.errors import StartupError
+from minidsv4.kernels.gpu import describe_gpu
 from minidsv4.mem_cache.pools import BaseSWAKVPool, PoolLayout
 from minidsv4.model.base import Model
 from minidsv4.model.deepseek_v41 import DeepseekV41
@@ -59,9 +60,10 @@ def load_model(
     on_cpu = device.type == "cpu"
     only_shapes = device.type == "meta"
     if device.type == "cuda":
-        reason = config.gpu_unsupported_reason(torch.cuda.get_device_capability())
+        gpu_name = describe_gpu()  # this refuses a GPU that no model can run on
+        reason = config.gpu_unsupported_reason()
         if reason:
-            raise StartupError(f"the model cannot run on this GPU: {reason}; pass --device cpu")
+            raise StartupError(f"the model cannot run on {gpu_name}: {reason}; pass --device cpu")
 
     dtype = _resolve_dtype(options.dtype, auto=torch.float32 if on_cpu else torch.bfloat16)
     cache_dtype = _resolve_dtype(options.kv_cache_dtype, auto=dtype)

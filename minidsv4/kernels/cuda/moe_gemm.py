@@ -5,6 +5,7 @@ from torch import Tensor
 from minidsv4.kernels.cuda import runtime
 from minidsv4.kernels.cuda.gemm_common import max_row_tiles, swiglu_args
 from minidsv4.kernels.gemm import Gemm
+from minidsv4.kernels.gpu import current_gpu
 
 BLOCK_M = 256
 
@@ -47,4 +48,5 @@ def run(gemm: Gemm, x_fp8: Tensor, x_scale: Tensor, out: Tensor) -> None:
         num_experts,
         routes.pairs,
     )
-    kernel.launch((runtime.num_sms(), 1), args, max_row_tiles(num_pairs, num_experts, BLOCK_M))
+    max_tiles = max_row_tiles(num_pairs, num_experts, BLOCK_M)
+    kernel.launch((current_gpu().num_sms, 1), args, max_tiles)

@@ -20,16 +20,6 @@ C_TYPES = {
 }
 
 
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-
-
-@functools.cache
-def num_sms() -> int:
-    return int(torch.cuda.get_device_properties().multi_processor_count)
-
-
 class Kernel:
     """Always launched with PDL, like the Triton kernels.
 

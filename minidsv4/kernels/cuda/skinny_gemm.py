@@ -13,6 +13,7 @@ from minidsv4.kernels.cuda import runtime
 from minidsv4.kernels.cuda.gemm_common import max_row_tiles, swiglu_args
 from minidsv4.kernels.cuda.runtime import TMA_BOX_BYTES
 from minidsv4.kernels.gemm import Gemm
+from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.quantization import FP8_PER_ROW, MXFP4, UNQUANTIZED
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 
@@ -50,13 +51,13 @@ def supports(gemm: Gemm) -> bool:
         and row_bytes % (TMA_BOX_BYTES // 2) == 0
         and row_bytes >= TMA_BOX_BYTES
         and x.dtype == torch.bfloat16
-        and runtime.is_hopper(x.device)
+        and current_gpu().is_hopper
     )
 
 
 def _persistent_grid(num_tiles: int) -> int:
     """The fewest CTAs that finish the tiles in as few waves as one CTA on each SM would."""
-    num_waves = cdiv(num_tiles, runtime.num_sms())
+    num_waves = cdiv(num_tiles, current_gpu().num_sms)
     return cdiv(num_tiles, num_waves)
 
 
@@ -78,7 +79,7 @@ def _routed_tiling(expected_rows: float, n: int, row_boxes: int, max_pairs: int)
         # Nearly every pair has an expert to itself, so the number of tiles is known. Take the
         # largest block_n that keeps most SMs busy.
         for block_n, boxes_per_stage in ((128, 2), (64, 4)):
-            if _persistent_grid(max_pairs * n // block_n) >= 0.8 * runtime.num_sms():
+            if _persistent_grid(max_pairs * n // block_n) >= 0.8 * current_gpu().num_sms:
                 return Tiling(block_m=8, block_n=block_n, boxes_per_stage=boxes_per_stage)
         return Tiling(block_m=8, block_n=32, boxes_per_stage=8)
     if expected_rows > 2:

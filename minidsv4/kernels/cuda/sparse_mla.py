@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from minidsv4.kernels.cuda import runtime
+from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.attention import AttentionSplits, SparseKV
 from minidsv4.kernels.ops.quantization import COMPRESSED_FORMAT, V4_KV_FORMAT, WINDOW_FORMAT
 from minidsv4.kernels.sizes import cdiv
@@ -25,7 +26,7 @@ def supports(q: Tensor, window: SparseKV, selected: SparseKV | None) -> bool:
         and (num_heads < BLOCK_HEADS or num_heads % BLOCK_HEADS == 0)
         and head_dim == HEAD_DIM
         and q.dtype == torch.bfloat16
-        and runtime.is_hopper(q.device)
+        and current_gpu().is_hopper
     )
 
 

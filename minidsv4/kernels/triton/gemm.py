@@ -2,11 +2,11 @@
 """GEMMs with FP8, FP4 or unquantised weights, plain or grouped by expert, and the choice of kernel.
 
 - Few rows are bound by the weights' bytes: the skinny CUDA kernel, where it runs.
-- Many bfloat16 rows are bound by arithmetic: they are rounded to FP8 too, which is twice as fast.
-- Otherwise weights are dequantised to the rows' type, tile by tile.
+- Many bfloat16 rows are bound by arithmetic: they are rounded to FP8 too, which is twice as fast,
+  where the GPU has FP8 arithmetic. With FP4 experts, only Hopper's CUDA kernel does that.
+- Other GPUs *unpack* FP8 and FP4 weights straight to bfloat16, on their way to the tensor cores.
+- Any other type or size is dequantised through float32, which is general but slow.
 """
-
-from dataclasses import dataclass
 
 import torch
 import triton
@@ -15,15 +15,24 @@ from torch import Tensor
 
 from minidsv4.kernels.cuda import moe_gemm, skinny_gemm
 from minidsv4.kernels.gemm import Gemm
-from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW
+from minidsv4.kernels.gpu import current_gpu
+from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW, MXFP4
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.dot import dot
+from minidsv4.kernels.triton.gemm_tiling import (
+    FP8_SMALL,
+    MIN_UNPACKING_BLOCK_K,
+    dequantizing_tiling,
+    fp8_tiling,
+    unpacking_tiling,
+)
 from minidsv4.kernels.triton.launch import launch, pdl_wait, pdl_wait_then_launch_dependents
 from minidsv4.kernels.triton.quantization import (
     ceil_to_e8m0,
     decode_e8m0,
     load_dequantized,
     reciprocal_e8m0,
+    unpack_e4m3,
 )
 
 MAX_SKINNY_ROWS = 32
@@ -53,8 +62,19 @@ def run_gemm(gemm: Gemm) -> Tensor:
     else:
         # The FP8 loop has no mask, so its widest BLOCK_K must divide the input channels.
         suits_fp8 = gemm.weight.format == FP8_PER_ROW and in_features % FP8_SMALL.block_k == 0
-        _run_triton_gemm(gemm, out, fp8_inputs=suits_fp8 and not is_skinny)
+        fp8_inputs = suits_fp8 and not is_skinny and current_gpu().has_fp8
+        _run_triton_gemm(gemm, out, fp8_inputs)
     return out
+
+
+def _can_unpack(gemm: Gemm) -> bool:
+    """Hopper has its CUDA kernels for these, unless they are too small to matter."""
+    return (
+        not current_gpu().is_hopper
+        and gemm.x.dtype == torch.bfloat16
+        and gemm.weight.format in (FP8_PER_ROW, MXFP4)
+        and gemm.x.shape[2] % MIN_UNPACKING_BLOCK_K == 0  # the loop has no mask
+    )
 
 
 @triton.jit
@@ -133,6 +153,26 @@ def _find_expert(counts_ptr, pid_m, NUM_EXPERTS: tl.constexpr, BLOCK_M: tl.const
     return expert, start, count
 
 
+@triton.jit
+def _unpacking_dot(x, weight_ptr, scale_ptr, weight_rows, K, k, acc, FORMAT: tl.constexpr):
+    """acc + x · weightᵀ, for the bfloat16 tile x of the channels from k on. Its width divides K."""
+    BLOCK_K: tl.constexpr = x.shape[1]
+    # Counted in whole tiles, the offsets show the compiler that its widest loads are aligned.
+    tiles = weight_rows * (K // BLOCK_K)
+    tile = k // BLOCK_K
+    TILE_BYTES: tl.constexpr = BLOCK_K if FORMAT.values == "e4m3" else BLOCK_K // 2
+    code_ptrs = weight_ptr + (tiles * TILE_BYTES)[None, :] + tl.arange(0, TILE_BYTES)[:, None]
+    codes = tl.load(code_ptrs + tile * TILE_BYTES)
+    if FORMAT.values == "e4m3":
+        return tl.dot(x, unpack_e4m3(codes), acc)
+    else:
+        TILE_SCALES: tl.constexpr = BLOCK_K // FORMAT.block_size
+        scale_ptrs = scale_ptr + (tiles * TILE_SCALES)[:, None] + tl.arange(0, TILE_SCALES)[None, :]
+        scales = tl.load(scale_ptrs + tile * TILE_SCALES)
+        # `fast_math` only leaves out the test for a scale that is NaN.
+        return tl.dot_scaled(x, None, "bf16", codes, scales, "e2m1", acc, fast_math=True)
+
+
 @triton.jit(do_not_specialize=["M", "group_m"])
 def gemm_kernel(
     x_ptr,
@@ -156,6 +196,7 @@ def gemm_kernel(
     NUM_EXPERTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,  # so many pairs read the same row of x
     FORMAT: tl.constexpr,
+    UNPACK: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -198,7 +239,10 @@ def gemm_kernel(
     x_ptrs = x_ptr + x_rows[:, None] * stride_x + group * K + offs_k[None, :]
     weight_ptrs = weight_ptr + weight_rows[None, :] * K
     for k in range(0, K, BLOCK_K):
-        if x_scale_ptr is None:
+        if UNPACK:
+            x = tl.load(x_ptrs + k)
+            acc = _unpacking_dot(x, weight_ptr, weight_scale_ptr, weight_rows, K, k, acc, FORMAT)
+        elif x_scale_ptr is None:
             x = tl.load(x_ptrs + k, k + offs_k[None, :] < K, 0)
             weight = load_dequantized(
                 weight_ptr, weight_scale_ptr, weight_rows, weight_rows >= 0, K, k, BLOCK_K, FORMAT
@@ -224,31 +268,6 @@ def gemm_kernel(
     tl.store(out_ptrs, acc, (offs_m[:, None] < end_m) & (offs_out < out_width))
 
 
-@dataclass(frozen=True)
-class Tiling:
-    block_m: int
-    block_n: int
-    block_k: int
-    num_warps: int
-    num_stages: int
-
-
-DEQUANTIZING_SMALL = Tiling(block_m=16, block_n=32, block_k=64, num_warps=4, num_stages=3)
-DEQUANTIZING_LARGE = Tiling(block_m=64, block_n=32, block_k=64, num_warps=4, num_stages=3)
-FP8_SMALL = Tiling(block_m=64, block_n=64, block_k=256, num_warps=4, num_stages=6)
-FP8_MEDIUM = Tiling(block_m=64, block_n=128, block_k=128, num_warps=4, num_stages=4)
-FP8_LARGE = Tiling(block_m=128, block_n=256, block_k=128, num_warps=8, num_stages=4)
-
-
-def _choose_tiling(fp8_inputs: bool, expected_rows: float, out_features: int) -> Tiling:
-    """Larger tiles reread the operands less often, but there must be one for each SM."""
-    if not fp8_inputs:
-        return DEQUANTIZING_SMALL if expected_rows <= 32 else DEQUANTIZING_LARGE
-    if expected_rows > 256:
-        return FP8_LARGE
-    return FP8_MEDIUM if expected_rows * out_features >= 1 << 20 else FP8_SMALL
-
-
 def _run_triton_gemm(gemm: Gemm, out: Tensor, fp8_inputs: bool) -> None:
     x = gemm.x
     x_scale = None
@@ -264,7 +283,13 @@ def _run_triton_gemm(gemm: Gemm, out: Tensor, fp8_inputs: bool) -> None:
     routes = gemm.routing.routes if gemm.routing else None
     num_experts, capacity = routes.pairs.shape if routes else (1, num_rows)
 
-    tiling = _choose_tiling(fp8_inputs, gemm.expected_rows, out_features)
+    unpack = not fp8_inputs and _can_unpack(gemm)
+    if fp8_inputs:
+        tiling = fp8_tiling(gemm.expected_rows, out_features)
+    elif unpack:
+        tiling = unpacking_tiling(gemm.expected_rows, out_features, in_features, routes is not None)
+    else:
+        tiling = dequantizing_tiling(gemm.expected_rows)
     # Each expert can leave one tile partly filled, and no tile is empty.
     num_tiles_m = min(num_out_rows, cdiv(num_out_rows, tiling.block_m) + num_experts - 1)
     num_tiles_n = num_groups * cdiv(out_features // num_groups, tiling.block_n)
@@ -293,6 +318,7 @@ def _run_triton_gemm(gemm: Gemm, out: Tensor, fp8_inputs: bool) -> None:
         NUM_EXPERTS=num_experts,
         PAIRS_PER_ROW=num_out_rows // num_rows,
         FORMAT=gemm.weight.format,
+        UNPACK=unpack,
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,

@@ -1,10 +1,13 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Paged grouped-query attention, causal and with an optional sliding window."""
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.attention import PagedKV
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.attention import MAX_SPLITS, empty_splits, merge_splits
@@ -15,6 +18,7 @@ from minidsv4.kernels.triton.paging import find_slots
 PREFILL_ROWS = 512  # more rows than this are mostly a prefill's
 PREFILL_QUERIES = 64  # in a prefill's tile
 MIN_DOT_SIZE = 16  # of each axis of a tile product
+SCRATCH_BYTES = 1024  # of shared memory, for slots and reductions
 
 
 @triton.jit(
@@ -105,6 +109,38 @@ def grouped_query_kernel(
         pending_requests = tl.where(in_request, -1, pending_requests)
 
 
+def _shared_bytes(
+    num_queries: int, num_keys: int, block_d: int, q_bytes: int, kv_bytes: int
+) -> int:
+    """A bound on the kernel's shared memory, from the bytes of an element of q and of the cache."""
+    # Async MMA needs 64 queries of 16 bits, and reads one tile while the next one arrives.
+    uses_async_mma = current_gpu().has_async_mma and num_queries >= 64 and q_bytes == 2
+    bytes_per_element = 2 * kv_bytes if uses_async_mma else kv_bytes
+    if kv_bytes != q_bytes:
+        bytes_per_element += q_bytes  # the converted copy
+    keys_and_values = 2 * num_keys * block_d * bytes_per_element
+    queries_and_probs = num_queries * (block_d + num_keys) * q_bytes
+    return keys_and_values + queries_and_probs + SCRATCH_BYTES
+
+
+@functools.cache
+def _fit_tile(
+    block_m: int, block_n: int, padded_group: int, block_d: int, q_bytes: int, kv_bytes: int
+) -> tuple[int, int]:
+    """(block_m, block_n), with the longer side halved until the tile fits in shared memory."""
+    while True:
+        num_queries = max(MIN_DOT_SIZE, block_m * padded_group)
+        needed = _shared_bytes(num_queries, block_n, block_d, q_bytes, kv_bytes)
+        if needed <= current_gpu().shared_bytes:
+            return block_m, block_n
+        if block_m > 1 and num_queries > block_n:
+            block_m //= 2
+        elif block_n > MIN_DOT_SIZE:
+            block_n //= 2
+        else:  # there is no smaller tile, and Triton will say so if this one is too large
+            return block_m, block_n
+
+
 def grouped_query(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
     num_rows, num_heads, head_dim = q.shape
     num_kv_heads = kv.cache.shape[2]
@@ -114,6 +150,10 @@ def grouped_query(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
     # If heads are small, a decode row takes a window of 128 in one tile, and needs no merge.
     has_small_heads = head_dim * q.element_size() <= 128
     block_n = 128 if kv.window and block_m == 1 and has_small_heads else 64
+    block_d = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
+    block_m, block_n = _fit_tile(
+        block_m, block_n, padded_group, block_d, q.element_size(), kv.cache.element_size()
+    )
 
     programs_per_split = next_power_of_2(num_rows) * num_kv_heads
     num_key_tiles = cdiv(kv.window, block_n) if kv.window else MAX_SPLITS
@@ -140,7 +180,7 @@ def grouped_query(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
         HEAD_DIM=head_dim,
         BLOCK_M=block_m,
         BLOCK_H=max(MIN_DOT_SIZE // block_m, padded_group),
-        BLOCK_D=max(MIN_DOT_SIZE, next_power_of_2(head_dim)),
+        BLOCK_D=block_d,
         BLOCK_N=block_n,
         num_stages=2,
     )

@@ -8,13 +8,31 @@ of small kernels of a decode step, and lets each load its weights during that wa
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-USE_PDL = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0))
+from minidsv4.errors import StartupError
+from minidsv4.kernels.gpu import current_gpu, describe_gpu
+
+USE_PDL = tl.constexpr(current_gpu().has_pdl)
 PROGRAMS_TO_FILL_GPU = 256  # about two for each SM of a large GPU
+
+
+def check_shared_memory(*, metadata: dict[str, Any], **_: Any) -> None:
+    """Triton itself checks a kernel only against the real device."""
+    limit = current_gpu().shared_bytes
+    if metadata["shared"] > limit:
+        raise StartupError(
+            f"{metadata['name']} needs {metadata['shared']:,} bytes of shared memory, "
+            f"but {describe_gpu()} has {limit:,}"
+        )
+
+
+if current_gpu().is_imitated:
+    # Triton then chooses that architecture's instructions, and assembles them for the real one.
+    triton.knobs.runtime.override_arch = f"sm{current_gpu().capability}"
+    triton.knobs.compilation.listener = check_shared_memory
 
 
 def launch(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from minidsv4.kernels.cuda import skinny_gemm
 from minidsv4.kernels.gemm import Gemm
+from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.linear import SwiGLU
 from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW, UNQUANTIZED, QuantizedTensor
 from minidsv4.kernels.sizes import cdiv
@@ -79,7 +80,8 @@ def linear(x: Tensor, weight: QuantizedTensor, activation: SwiGLU | None = None)
 
 def _suits_cublas(weight: QuantizedTensor) -> bool:
     """Its FP8 GEMM takes a scale for each row, and outputs in multiples of 16."""
-    return weight.format == FP8_PER_ROW and weight.data.shape[0] % 16 == 0
+    suits_weight = weight.format == FP8_PER_ROW and weight.data.shape[0] % 16 == 0
+    return suits_weight and current_gpu().has_rowwise_scaled_mm
 
 
 def linear_unquantized(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
