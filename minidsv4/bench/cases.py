@@ -8,6 +8,7 @@ import torch
 
 from minidsv4.bench import floors
 from minidsv4.bench.timing import SHORT_CONTEXT, Timer, local_timer
+from minidsv4.kernels.gpu import describe_gpu
 from minidsv4.llm import LLM
 from minidsv4.mem_cache.translator import Space
 from minidsv4.model.deepseek_v41 import DeepseekV41
@@ -42,7 +43,7 @@ class Bench:
         self.prefill_seconds: float | None = None
         self.ceilings = floors.measure_ceilings()
         print(
-            f"{torch.cuda.get_device_name()}: {self.ceilings.bytes_per_second / 1e12:.2f} TB/s, "
+            f"{describe_gpu()}: {self.ceilings.bytes_per_second / 1e12:.2f} TB/s, "
             f"{self.ceilings.flops_per_second / 1e12:.0f} TFLOP/s"
         )
 

@@ -28,6 +28,7 @@ from minidsv4.engine.startup.loading import LoadedModel, load_model
 from minidsv4.engine.startup.plan import check_memory
 from minidsv4.engine.startup.warmup import capture_graphs, compile_kernels
 from minidsv4.errors import StartupError
+from minidsv4.kernels.gpu import describe_gpu
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +75,9 @@ def _build_for_model(
         recorder = CudaGraphRecorder()
         capture_graphs(runner, recorder, capacity.max_rows, capacity.max_requests, replay_enabled)
 
+    device_name = describe_gpu() if on_gpu else "cpu"
     log.info(
-        f"{loaded.config.model_type} on {device}, {loaded.backend_name} attention, "
+        f"{loaded.config.model_type} on {device_name}, {loaded.backend_name} attention, "
         f"replay {options.decoder_replay}, DSpark {'on' if loaded.drafter else 'off'}; "
         f"max-model-len {capacity.max_model_len}, max-num-seqs {capacity.max_requests}, "
         f"max-num-batched-tokens {capacity.max_rows}, {pool_size.max_tokens} tokens of KV cache"

@@ -8,6 +8,7 @@ import torch
 
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import StartupError
+from minidsv4.kernels.gpu import current_gpu
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +60,12 @@ def _why_no_gpu() -> str:
 
 def check_gpu_works() -> None:
     """PyTorch may see a GPU that it has no kernels for, and Triton needs a C compiler."""
+    gpu = current_gpu()  # this refuses one that is too old for the kernels
     try:
         torch.ones(1, device="cuda").item()
     except RuntimeError as error:
         raise StartupError(
-            f"PyTorch {torch.__version__} cannot run on this GPU ({_first_line(error)}): "
+            f"PyTorch {torch.__version__} cannot run on {gpu.name} ({_first_line(error)}): "
             "install a build for it, or pass --device cpu"
         ) from None
     try:

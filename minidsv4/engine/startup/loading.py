@@ -62,9 +62,9 @@ def load_model(
 ) -> LoadedModel:
     """On the meta device: as for a GPU, but only the shapes, and from the config alone."""
     if device.type == "cuda":
-        reason = config.gpu_unsupported_reason(torch.cuda.get_device_capability())
+        reason = config.gpu_unsupported_reason()
         if reason:
-            raise StartupError(f"the model cannot run on this GPU: {reason}; pass --device cpu")
+            raise StartupError(f"the model cannot run on a GPU: {reason}; pass --device cpu")
     is_random = device.type == "meta" or options.load_format == "dummy"
     options = with_device_defaults(options, device)
     loader = create_loader(options, config, None if is_random else options.model, tp, device)
