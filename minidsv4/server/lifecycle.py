@@ -128,7 +128,8 @@ async def _start_and_serve(
         limits=limits,
         tokenizer=tokenizer,
         chat_format=ChatFormat(tokenizer, config.model_type, limits.max_model_len),
-        default_temperature=config.default_temperature,
+        sampling_defaults={"temperature": config.default_temperature},
+        strict_requests=options.strict_requests,
     )
     metrics = Metrics(client)
     server = HttpServer(create_app(served_model, client, metrics), options.receive_timeout)

@@ -23,6 +23,7 @@ class ServerOptions(BaseModel):
     served_model_name: str | None = Field(
         None, description="the name that clients use, in place of MODEL"
     )
+    strict_requests: bool = Field(False, description="refuse every request field that is unknown")
     max_open_requests: int = Field(
         2048, ge=1, description="answer 429 while this many answers run or wait"
     )

@@ -1,6 +1,7 @@
 """What the front end knows about the model that it serves."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.exceptions import HTTPException
 
@@ -16,7 +17,8 @@ class ServedModel:
     limits: Limits
     tokenizer: Tokenizer
     chat_format: ChatFormat
-    default_temperature: float
+    sampling_defaults: dict[str, Any]  # for the fields that a request leaves out
+    strict_requests: bool  # whether every unknown field is refused
 
     def check_name(self, name: str) -> None:
         """Answer 404 if a client asks for another model."""

@@ -1,0 +1,115 @@
+"""The routes that clients of the model use."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
+
+from minidsv4.server import protocol
+from minidsv4.server.body_lanes import run_in_lane
+from minidsv4.server.engine_client import EngineClient
+from minidsv4.server.generation_response import GenerationResponse
+from minidsv4.server.handlers.base import GenerationHandler
+from minidsv4.server.handlers.chat_completions import ChatCompletionHandler
+from minidsv4.server.handlers.completions import CompletionHandler
+from minidsv4.server.handlers.messages import MessagesHandler
+from minidsv4.server.handlers.responses import ResponsesHandler
+from minidsv4.server.handlers.tokenization import detokenize, tokenize
+from minidsv4.server.metrics import Metrics
+from minidsv4.server.request_body import parse_body
+from minidsv4.server.served_model import ServedModel
+from minidsv4.text.tokenizer import NAMED_TOKENS
+
+SCHEMA_PREFIX = "#/components/schemas/"
+
+
+@dataclass(frozen=True)
+class PostRoute:
+    path: str
+    request_class: type[protocol.ApiRequest]
+    # Returns either a handler for the engine's outputs, or the finished JSON body.
+    handle: Callable[[ServedModel, Any], GenerationHandler | bytes]
+
+
+POST_ROUTES = [
+    PostRoute("/v1/completions", protocol.CompletionRequest, CompletionHandler),
+    PostRoute("/v1/chat/completions", protocol.ChatCompletionRequest, ChatCompletionHandler),
+    PostRoute("/v1/responses", protocol.ResponsesRequest, ResponsesHandler),
+    PostRoute("/v1/messages", protocol.MessagesRequest, MessagesHandler),
+    PostRoute("/tokenize", protocol.TokenizeRequest, tokenize),
+    PostRoute("/detokenize", protocol.DetokenizeRequest, detokenize),
+]
+
+
+def add_api_routes(
+    app: FastAPI, served_model: ServedModel, client: EngineClient, metrics: Metrics
+) -> None:
+    _add_get_routes(app, served_model)
+    for route in POST_ROUTES:
+        _add_post_route(app, route, served_model, client, metrics)
+    _add_request_schemas(app)
+
+
+def _add_get_routes(app: FastAPI, served_model: ServedModel) -> None:
+    model_card = {
+        "id": served_model.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "minidsv4",
+        "root": served_model.root,
+        "max_model_len": served_model.limits.max_model_len,
+    }
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [model_card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        served_model.check_name(name)
+        return model_card
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> dict[str, Any]:
+        return {name: served_model.tokenizer.named_token(name) for name in NAMED_TOKENS}
+
+
+def _add_post_route(
+    app: FastAPI,
+    route: PostRoute,
+    served_model: ServedModel,
+    client: EngineClient,
+    metrics: Metrics,
+) -> None:
+    def preprocess(body: bytes) -> GenerationHandler | bytes:
+        request = parse_body(body, route.request_class, served_model)
+        return route.handle(served_model, request)
+
+    async def endpoint(http_request: Request) -> Response:
+        arrival_time = time.monotonic()
+        body = b"".join([chunk async for chunk in http_request.stream()])
+        if issubclass(route.request_class, protocol.GenerationRequest):
+            client.check_capacity()  # A full queue refuses before any work goes into the prompt.
+        # Parsing and tokenising run in a thread, so that they hold up no stream.
+        result = await run_in_lane(http_request, preprocess, body)
+        if isinstance(result, GenerationHandler):
+            return GenerationResponse(result, client, metrics, arrival_time)
+        return Response(result, media_type="application/json")
+
+    schema = {"$ref": SCHEMA_PREFIX + route.request_class.__name__}
+    request_body = {"required": True, "content": {"application/json": {"schema": schema}}}
+    app.post(route.path, name=route.path, openapi_extra={"requestBody": request_body})(endpoint)
+
+
+def _add_request_schemas(app: FastAPI) -> None:
+    """The routes parse their bodies themselves, so FastAPI does not know the request models."""
+    _, schemas = models_json_schema(
+        [(route.request_class, "validation") for route in POST_ROUTES],
+        ref_template=SCHEMA_PREFIX + "{model}",
+    )
+    document = app.openapi()
+    document["components"]["schemas"] |= schemas["$defs"]
+    app.openapi = lambda: document  # type: ignore[method-assign]
