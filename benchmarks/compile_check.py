@@ -198,7 +198,7 @@ def build_stages(case: Case) -> tuple[Stages, Capacity]:
     pool = create_probe_pool(options, loaded, capacity, META)
     with mock.patch.object(torch, "Generator", return_value=torch.Generator()):  # meta has none
         state = DeviceState(pool.translator, loaded.model.token_history_length, config.vocab_size)
-    sampler = Sampler(loaded.model.head, config.vocab_size, state, tp)
+    sampler = Sampler(loaded.model.head, config, state, tp)
     return Stages(loaded.model, loaded.drafter, pool, state, sampler, tp), capacity
 
 

@@ -25,7 +25,7 @@ def _check_complexity(body: bytes, max_values: int) -> None:
 
 
 def parse_body(body: bytes, request_class: type[ApiRequest], model: ServedModel) -> ApiRequest:
-    """Validate a body, and fill in the model's default temperature."""
+    """Validate a body, and fill in the model's sampling defaults."""
     _check_complexity(body, request_class.max_values)
     try:
         # Unlike the standard library's parser, this refuses NaN, lone surrogates and deep nesting.
@@ -35,6 +35,7 @@ def parse_body(body: bytes, request_class: type[ApiRequest], model: ServedModel)
     request = validate_request(request_class, content)
     if request.model:
         model.check_name(request.model)
-    if isinstance(request, GenerationRequest) and "temperature" not in request.model_fields_set:
-        return request.model_copy(update={"temperature": model.default_temperature})
+    if isinstance(request, GenerationRequest):
+        unset = model.sampling_defaults.keys() - request.model_fields_set
+        return request.model_copy(update={name: model.sampling_defaults[name] for name in unset})
     return request
