@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -82,7 +83,7 @@ def describe_gpu() -> str:
 def _read_device() -> Gpu:
     if not torch.cuda.is_available():  # Triton's interpreter takes the path that needs least
         return replace(ARCHITECTURES["sm_86"], name="Triton's interpreter")
-    device = torch.cuda.get_device_properties()
+    device: Any = torch.cuda.get_device_properties()  # PyTorch's stubs lack one of the fields
     return Gpu(
         name=device.name,
         capability=10 * device.major + device.minor,

@@ -6,8 +6,6 @@ import triton.language as tl
 
 from minidsv4.kernels.gpu import current_gpu
 
-HAS_FP8 = tl.constexpr(current_gpu().has_fp8)
-
 
 @triton.jit
 def decode_e8m0(code):
@@ -28,46 +26,52 @@ def ceil_to_e8m0(x):
 
 
 @triton.jit
-def _decode_e4m3(code):
-    if HAS_FP8:
-        return code.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    else:
-        # Its bits, moved into a float16, are its value times 2^-8, also for subnormals. The code
-        # of NaN, which no rounding here produces, would read as 480.
-        code = code.to(tl.uint16)
-        magnitude = (code & 0x7F) << 7
-        sign = (code & 0x80) << 8
-        half = (magnitude | sign).to(tl.uint16).to(tl.float16, bitcast=True)
-        return half.to(tl.float32) * 2.0**8
+def _decode_e4m3_in_hardware(code):
+    return code.to(tl.float8e4nv, bitcast=True).to(tl.float32)
 
 
-# Each code goes to the high byte of a 16-bit half. Its exponent and mantissa then move down four
-# bits, which gives the bfloat16 of its value times 2^-120. 0x7B80 is 2^120, and 0x8000 is -0.
-UNPACK_E4M3_PTX = tl.constexpr("""{
-    .reg .b32 codes<2>, magnitudes<2>, factor, signs;
-    mov.b32 factor, 0x7B807B80;
-    mov.b32 signs, 0x80008000;
-    prmt.b32 codes0, $2, 0, 0x1404;
-    prmt.b32 codes1, $2, 0, 0x3424;
-    shr.u32 magnitudes0, codes0, 4;
-    shr.u32 magnitudes1, codes1, 4;
-    and.b32 magnitudes0, magnitudes0, 0x07F007F0;
-    and.b32 magnitudes1, magnitudes1, 0x07F007F0;
-    and.b32 codes0, codes0, signs;
-    and.b32 codes1, codes1, signs;
-    or.b32 codes0, codes0, magnitudes0;
-    or.b32 codes1, codes1, magnitudes1;
-    fma.rn.bf16x2 $0, codes0, factor, signs;
-    fma.rn.bf16x2 $1, codes1, factor, signs;
-}""")
+@triton.jit
+def _decode_e4m3_with_integers(code):
+    """Its bits, moved into a float16, are its value times 2^-8, also for subnormals.
+
+    The code of NaN, which no rounding here produces, would read as 480.
+    """
+    code = code.to(tl.uint16)
+    magnitude = (code & 0x7F) << 7
+    sign = (code & 0x80) << 8
+    half = (magnitude | sign).to(tl.uint16).to(tl.float16, bitcast=True)
+    return half.to(tl.float32) * 2.0**8
+
+
+# Not a branch on a global constant, because Triton checks each of those again at every launch.
+_decode_e4m3 = _decode_e4m3_in_hardware if current_gpu().has_fp8 else _decode_e4m3_with_integers
 
 
 @triton.jit
 def unpack_e4m3(codes):
-    """From uint8 to bfloat16, exactly, in five instructions for two values."""
-    return tl.inline_asm_elementwise(
-        UNPACK_E4M3_PTX, "=r,=r,r", [codes], tl.bfloat16, is_pure=True, pack=4
-    )
+    """From uint8 to bfloat16, exactly, in five instructions for two values.
+
+    Each code goes to the high byte of a 16-bit half. Its exponent and mantissa then move down four
+    bits, which gives the bfloat16 of its value times 2^-120. 0x7B80 is 2^120, and 0x8000 is -0.
+    """
+    PTX: tl.constexpr = """{
+        .reg .b32 codes<2>, magnitudes<2>, factor, signs;
+        mov.b32 factor, 0x7B807B80;
+        mov.b32 signs, 0x80008000;
+        prmt.b32 codes0, $2, 0, 0x1404;
+        prmt.b32 codes1, $2, 0, 0x3424;
+        shr.u32 magnitudes0, codes0, 4;
+        shr.u32 magnitudes1, codes1, 4;
+        and.b32 magnitudes0, magnitudes0, 0x07F007F0;
+        and.b32 magnitudes1, magnitudes1, 0x07F007F0;
+        and.b32 codes0, codes0, signs;
+        and.b32 codes1, codes1, signs;
+        or.b32 codes0, codes0, magnitudes0;
+        or.b32 codes1, codes1, magnitudes1;
+        fma.rn.bf16x2 $0, codes0, factor, signs;
+        fma.rn.bf16x2 $1, codes1, factor, signs;
+    }"""
+    return tl.inline_asm_elementwise(PTX, "=r,=r,r", [codes], tl.bfloat16, is_pure=True, pack=4)
 
 
 @triton.jit
