@@ -43,7 +43,7 @@ def _decode_e4m3_with_integers(code):
     return half.to(tl.float32) * 2.0**8
 
 
-# Not a branch on a global constant, because Triton checks each of those again at every launch.
+# Not a branch on a global constant, which Triton may check again at every launch.
 _decode_e4m3 = _decode_e4m3_in_hardware if current_gpu().has_fp8 else _decode_e4m3_with_integers
 
 
