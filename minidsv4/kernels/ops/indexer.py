@@ -155,11 +155,13 @@ def select_topk(
         )
         topk_entries(scores, chunk_counts, chunk_candidates, topk_indices[rows])
         if new_candidates:
-            block_size = new_candidates.block_size
-            best_of_block = block_scores(scores, chunk_counts, block_size)
-            num_blocks = (chunk_counts + (block_size - 1)) // block_size
-            topk_entries(best_of_block, num_blocks, None, new_candidates.block_ids[rows])
+            _choose_blocks(scores, chunk_counts, new_candidates[rows])
     return topk_indices
+
+
+def _choose_blocks(scores: Tensor, counts: Tensor, out: Candidates) -> None:
+    num_blocks = (counts + (out.block_size - 1)) // out.block_size
+    topk_entries(block_scores(scores, counts, out.block_size), num_blocks, None, out.block_ids)
 
 
 def empty_candidates(num_visible: Tensor, max_blocks: int, block_size: int) -> Candidates:
