@@ -11,6 +11,8 @@ import weakref
 from collections import deque
 from multiprocessing.connection import Connection
 
+import msgspec
+
 from minidsv4.configs.hub import SMALL_FILES, locate
 from minidsv4.configs.model import ModelConfig
 from minidsv4.engine.sampling import grammar_worker
@@ -47,15 +49,13 @@ class Grammars:
         self._control, server_end = socket.socketpair()
         arguments = [server_end.fileno(), folder, self._config.vocab_size]
         arguments += self._config.eos_token_id
-        # Under -m, the module's classes would have other names in the two processes' pickles.
-        program = f"from {grammar_worker.__name__} import main; main()"
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "TOKENIZERS_PARALLELISM": "false",  # A thread pool would not survive the forks.
         }
         with server_end:
             self._fork_server = subprocess.Popen(
-                [sys.executable, "-P", "-c", program, *map(str, arguments)],
+                [sys.executable, "-P", "-m", grammar_worker.__name__, *map(str, arguments)],
                 env=environment,
                 pass_fds=[server_end.fileno()],
                 start_new_session=True,  # Ctrl-C is for the engine's caller to handle.
@@ -114,7 +114,7 @@ class GrammarProcess:
     def receive(self) -> Reply | None:
         """None if the worker has been ended."""
         try:
-            return self._connection.recv()
+            return msgspec.msgpack.decode(self._connection.recv_bytes(), type=Reply)
         except (EOFError, OSError):
             return None
 
@@ -125,7 +125,7 @@ class GrammarProcess:
 
     def _send(self, command: Compile | ComputeMasks) -> None:
         with contextlib.suppress(OSError):  # `receive` reports a worker that has been ended.
-            self._connection.send(command)
+            self._connection.send_bytes(msgspec.msgpack.encode(command))
 
 
 class Matcher:

@@ -16,10 +16,11 @@ import socket
 import sys
 import threading
 import time
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
 
 from minidsv4.configs.files import read_json
 from minidsv4.errors import StartupError
@@ -30,19 +31,17 @@ if TYPE_CHECKING:
 MEMORY_BYTES = 512 << 20  # for a grammar and its matchers
 # A step waits for its masks. Their CPU time comes out of an allowance, which each mask refills.
 MASK_ALLOWANCE_SECONDS = 0.5
-MASK_REFILL_SECONDS = 0.05
+MASK_REFILL_SECONDS = 0.01
 # The compiler recurses along chains of `$ref`, and overflows a usual stack.
 STACK_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
-class Compile:
+class Compile(msgspec.Struct, tag=True):
     grammar: str
     cpu_seconds: float
 
 
-@dataclass(frozen=True)
-class ComputeMasks:
+class ComputeMasks(msgspec.Struct, tag=True):
     grammar_index: int  # in the order of compilation
     matcher_id: int  # a new id starts at the grammar's beginning
     new_token_ids: list[int]  # the output since this matcher's previous masks
@@ -50,8 +49,7 @@ class ComputeMasks:
     released_ids: list[int]  # matchers that are no longer needed
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(msgspec.Struct):
     masks: list[bytes]
     error: str | None = None
 
@@ -167,16 +165,18 @@ def _limit_memory_growth(num_bytes: int) -> None:
 
 def _answer_commands(connection: Connection, vocabulary: "LLTokenizer | str") -> NoReturn:
     """`vocabulary` is the cause, if it could not be loaded."""
+    decoder = msgspec.msgpack.Decoder(Compile | ComputeMasks)
     try:
-        if isinstance(vocabulary, str):
-            connection.recv()
-            connection.send(Reply([], vocabulary))
-        else:
-            worker = GrammarWorker(vocabulary)
-            while True:
-                command: Any = connection.recv()
-                run = worker.compile if isinstance(command, Compile) else worker.compute_masks
-                connection.send(run(command))
+        worker = None if isinstance(vocabulary, str) else GrammarWorker(vocabulary)
+        while True:
+            command = decoder.decode(connection.recv_bytes())
+            if worker is None:
+                reply = Reply([], error=str(vocabulary))
+            elif isinstance(command, Compile):
+                reply = worker.compile(command)
+            else:
+                reply = worker.compute_masks(command)
+            connection.send_bytes(msgspec.msgpack.encode(reply))
     finally:
         os._exit(0)
 
@@ -216,3 +216,7 @@ def main() -> None:
                     control.close()
                     _run_worker(fds[0], vocabulary)
             os.close(fds[0])
+
+
+if __name__ == "__main__":
+    main()
