@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from serving import SMALL, SMALL_OPTIONS
+from serving import HELLO, SMALL, SMALL_OPTIONS
 
 from minidsv4 import LLM, RequestError, SamplingParams
 
@@ -63,6 +63,42 @@ def test_an_interrupt_anywhere_leaves_the_caller_and_the_engine_as_they_were(llm
         assert torch.is_grad_enabled(), target
         assert not llm.engine.busy and llm.engine.cache.pages_in_use == 0, target
         assert answers(llm) == expected, target
+
+
+@pytest.mark.parametrize("method", ["stream", "chat"])
+def test_an_interrupt_in_the_library_itself_harms_no_later_call(llm, method):
+    params = SamplingParams(temperature=0, max_tokens=1, return_logits=True)
+    argument = HELLO if method == "chat" else [7, 8]
+
+    def use(on_line):
+        def trace(frame, event, _):
+            path = frame.f_code.co_filename
+            if "/minidsv4/llm/" not in path:
+                return None
+            if event == "line":
+                on_line((path, frame.f_lineno))
+            return trace
+
+        sys.settrace(trace)
+        try:
+            return list(getattr(llm, method)(argument, params))
+        finally:
+            sys.settrace(None)
+
+    lines = set()
+    use(lambda line: None)  # What is set up once does not run again.
+    expected = use(lines.add)
+    for target in random.Random(0).sample(sorted(lines), 20):
+
+        def interrupt(line, target=target):
+            if line == target:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            use(interrupt)
+        assert torch.is_grad_enabled(), target
+        assert use(lambda line: None) == expected, target
+        assert not llm.engine.busy and llm.engine.cache.pages_in_use == 0, target
 
 
 @pytest.mark.parametrize(

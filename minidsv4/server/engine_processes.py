@@ -12,11 +12,12 @@ from minidsv4.server.ipc import to_ascii_json
 
 POLL_SECONDS = 0.2
 # -P keeps the working directory off the module path, which is then exactly the front end's.
-WORKER_COMMAND = [sys.executable, "-P", "-m", "minidsv4.server.worker"]
+RUN_MODULE = [sys.executable, "-P", "-m"]
+WORKER_MODULE = "minidsv4.server.worker"
 
 
 def _worker_environment(rank: int, num_ranks: int, rendezvous_fd: int) -> dict[str, str]:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     if num_ranks == 1:
         return environment
     threads_per_rank = max(1, (os.cpu_count() or 1) // num_ranks)
@@ -34,15 +35,23 @@ class EngineProcesses:
     """One process for each rank, or for rank 0 alone if torchrun has started the others."""
 
     def __init__(
-        self, options: EngineOptions, engine_socket: socket.socket, compile_seconds: float
+        self,
+        options: EngineOptions,
+        engine_socket: socket.socket,
+        compile_seconds: float,
+        leader_module: str = WORKER_MODULE,
     ) -> None:
-        """Rank 0 inherits `engine_socket`, its end of the connection to the front end."""
+        """Rank 0 runs `leader_module`, and inherits `engine_socket`, its end of the connection.
+
+        On Linux, the ranks are killed when the calling thread ends.
+        """
         num_ranks = 1 if "RANK" in os.environ else options.tensor_parallel_size
         self.by_rank: list[subprocess.Popen[bytes]] = []
         # The ranks meet through a file, which needs no port and has no name to leave behind.
         with tempfile.TemporaryFile() as rendezvous:
             for rank in range(num_ranks):
-                command = [*WORKER_COMMAND, to_ascii_json(options)]
+                module = leader_module if rank == 0 else WORKER_MODULE
+                command = [*RUN_MODULE, module, to_ascii_json(options)]
                 inherited_fds = [rendezvous.fileno()]
                 if rank == 0:
                     command += [str(engine_socket.fileno()), str(compile_seconds)]
@@ -53,8 +62,15 @@ class EngineProcesses:
 
     async def wait_for_first_exit(self) -> str:
         """Wait until a process has ended, and say which and how."""
-        while all(process.poll() is None for process in self.by_rank):
+        while self.all_alive():
             await asyncio.sleep(POLL_SECONDS)
+        return self.describe_exit()
+
+    def all_alive(self) -> bool:
+        return all(process.poll() is None for process in self.by_rank)
+
+    def describe_exit(self) -> str:
+        """Which process has ended, and how."""
         # A killed rank has a negative status, so it is blamed before those that then gave up.
         status, rank = min(
             (process.returncode, rank)

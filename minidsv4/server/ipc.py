@@ -80,7 +80,17 @@ class Shutdown(Message, frozen=True):
     """Tells every rank to exit with status 0."""
 
 
-Command = AddRequests | AbortRequests | Shutdown
+class Reset(Message, frozen=True):
+    """Drops all requests and the prefix cache. Only the library sends it."""
+
+
+class LoadWeights(Message, frozen=True):
+    """Replaces the weights with a folder's, which the library has checked."""
+
+    folder: bytes  # a path need not be UTF-8
+
+
+Command = AddRequests | AbortRequests | Shutdown | Reset | LoadWeights
 
 
 # From rank 0 to the front end: one of the first two messages, and then reports.

@@ -82,6 +82,10 @@ class Worker:
                 case ipc.AbortRequests():
                     for request_id in command.request_ids:
                         self.engine.abort(request_id)
+                case ipc.Reset():
+                    self.engine.reset()
+                case ipc.LoadWeights():
+                    self.engine.load_weights(os.fsdecode(command.folder))
                 case ipc.Shutdown():
                     self._shut_down()
         return outputs + self.engine.step()
@@ -109,7 +113,11 @@ class Worker:
                 if process and params.grammar is not None:
                     matcher = process.matcher(params.grammar)
                 self.engine.add(request_id, prompt, params, choice, matcher)
+                self.on_added(request_id)
                 request_id += 1
+
+    def on_added(self, request_id: int) -> None:
+        """Called for each new request, which the same step may already end."""
 
     def _shut_down(self) -> NoReturn:
         self._shutting_down = True

@@ -1,8 +1,8 @@
 """Turns the engine's outputs for one request into a completion: its text, and where it ends."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.outputs import FinishReason, Logprobs, Output
@@ -10,6 +10,9 @@ from minidsv4.errors import RequestError
 from minidsv4.text.detokenizer import IncrementalDetokenizer
 from minidsv4.text.stop_strings import StopStringMatcher
 from minidsv4.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass
@@ -23,6 +26,20 @@ class Completion:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from `prompt_logprobs_from` on
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # prompt tokens that were found in the prefix cache
+
+    _: KW_ONLY
+    # Of a chat, whose `text` is the message's content.
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's format
+
+    # On the CPU, if `SamplingParams` asked for them. `==` leaves them out. The positions are those
+    # of the prompt and the answer, without the last.
+    # [len(prompt_logprobs) + len(token_ids), vocabulary]: what each of those tokens came from.
+    logits: "Tensor | None" = field(default=None, compare=False, repr=False)
+    # Each layer's output, [positions, ...]; NaN where replay skipped the position.
+    hidden_states: "dict[int, Tensor] | None" = field(default=None, compare=False, repr=False)
+    # [positions, layers, experts per token]; -1 where replay skipped the position.
+    routed_experts: "Tensor | None" = field(default=None, compare=False, repr=False)
 
 
 class TextConsumer(Protocol):
@@ -58,7 +75,8 @@ class OutputProcessor:
         self._special_tokens = tokenizer.special_tokens
         self._detokenizer = IncrementalDetokenizer(tokenizer, special_spellings or {})
         self._stop_strings = params.stop
-        self._stop_matcher = StopStringMatcher(params.stop)
+        self._min_tokens = params.min_tokens
+        self._stop_matcher = StopStringMatcher(params.stop, params.min_tokens)
         self._consumer = parser or self._stop_matcher
         self._delta = Completion(prompt_token_ids)
 
@@ -73,6 +91,7 @@ class OutputProcessor:
         num_kept = 0
         for token_id in output.tokens:
             num_kept += 1
+            self.num_output_tokens += 1
             is_stop_token = output.finish_reason == "stop" and num_kept == len(output.tokens)
             if self._feed_token(token_id, is_stop_token):
                 self.finish_reason = "stop"
@@ -82,7 +101,6 @@ class OutputProcessor:
             if remainder and self._consumer.feed(remainder, 0):
                 self.finish_reason = "stop"
 
-        self.num_output_tokens += num_kept
         self.cached_tokens = output.cached_tokens
         self._delta.token_ids += output.tokens[:num_kept]
         self._delta.logprobs += output.logprobs[:num_kept]
@@ -104,6 +122,8 @@ class OutputProcessor:
         if self._consumer.feed(text, 1):
             self._detokenizer.discard_pending()
             return True
+        if self.num_output_tokens <= self._min_tokens:
+            return False
         # Clients list a special token's spelling as a stop string, although it adds no text.
         is_skipped = self._detokenizer.is_skipped(token_id)
         return is_skipped and self._special_tokens[token_id] in self._stop_strings

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
-from numbers import Integral
+from numbers import Integral, Number
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ Prompt = str | Sequence[int]
 MAX_CHARACTERS = 1 << 23  # of one text
 MAX_TOKENS = 1 << 22  # of one request
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token")
+_PROMPT_TYPES = "a prompt must be a text or a list of integer token ids"
 
 # A byte-level vocabulary spells a printable byte as itself, and the other bytes as the characters
 # from 256 on.
@@ -31,11 +32,21 @@ _BYTE_FALLBACK_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 def as_prompt_list(prompts: Any) -> list[Prompt]:
-    """A list of prompts, from either one prompt or many."""
+    """A list of prompts, from either one prompt or many. `encode_prompt` checks each."""
     if isinstance(prompts, str):
         return [prompts]
-    is_token_ids = len(prompts) > 0 and isinstance(prompts[0], Integral)
-    return [prompts] if is_token_ids else list(prompts)
+    items = _items_of(prompts)
+    is_token_ids = len(items) > 0 and isinstance(items[0], Number)
+    return [items] if is_token_ids else items
+
+
+def _items_of(sequence: Any) -> list[Any]:
+    """The items of a list, an array, a tensor or the like. Anything else is no prompt."""
+    is_indexed = hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
+    is_scalar = getattr(sequence, "ndim", None) == 0
+    if not is_indexed or is_scalar or isinstance(sequence, Mapping | bytes | bytearray):
+        raise RequestError(f"{_PROMPT_TYPES}, not {type(sequence).__name__}")
+    return sequence.tolist() if hasattr(sequence, "tolist") else list(sequence)
 
 
 def _load_backend(path: Path) -> tokenizers.Tokenizer:
@@ -130,10 +141,11 @@ class Tokenizer:
         """The token ids of a prompt. Nothing is added to one that is given as ids."""
         if isinstance(prompt, str):
             return self.encode(prompt, add_special_tokens, max_tokens)
-        item_types = set(map(type, prompt))
-        if not all(issubclass(item_type, Integral) for item_type in item_types):
-            raise RequestError("a prompt must be a text or a list of integer token ids")
-        return list(map(int, prompt))
+        items = _items_of(prompt)
+        for item_type in set(map(type, items)):
+            if item_type is bool or not issubclass(item_type, Integral):
+                raise RequestError(f"{_PROMPT_TYPES}, not a list with {item_type.__name__}")
+        return list(map(int, items))
 
     def decode(self, tokens: list[int]) -> str:
         """The text of `tokens`, special tokens included."""
