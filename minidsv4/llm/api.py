@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import sys
 import weakref
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from functools import cached_property
@@ -24,7 +25,7 @@ from minidsv4.llm.call import AnyEngine, Call
 from minidsv4.llm.chat import Conversation, JsonObject, as_conversation_list, chat_group
 from minidsv4.llm.local import LocalEngine
 from minidsv4.llm.remote import RankConnection, RemoteEngine
-from minidsv4.llm.weights import WeightsArgument, checked_weights
+from minidsv4.llm.weights import WeightsArgument, read_weights
 from minidsv4.text.chat_format import ChatFormat
 from minidsv4.text.output_processor import Completion, OutputProcessor
 from minidsv4.text.tokenizer import Prompt, Tokenizer, as_prompt_list
@@ -47,7 +48,7 @@ class LLM:
         except ValidationError as error:
             raise StartupError(one_line(error)) from None
         self.tokenizer = Tokenizer(self._options)
-        self._config = checked_config(self._options)
+        self._config = checked_config(self._options)  # A fault is reported before ranks start.
         self._next_request_id = 0
         self._open_call: Call | None = None  # the one whose requests the engine may hold
         self._needs_reset = False
@@ -114,7 +115,7 @@ class LLM:
         `weights` is a folder, a Hugging Face id, or named tensors in the checkpoint's format. A
         wrong set raises a `StartupError`, and changes nothing.
         """
-        checked = checked_weights(weights, self._options, self._config)
+        checked = self._engine.prepare_weights(read_weights(weights))
         self._end_open_call()
         try:
             self._unfinished_load = checked
@@ -226,7 +227,8 @@ class LLM:
                 yield from deltas
         finally:
             progress.close()
-            if self._open_call is call:
+            # A stream that is still open at exit is closed when torch may already be gone.
+            if self._open_call is call and not sys.is_finalizing():
                 self._end_open_call()
 
     def _end_open_call(self) -> None:
@@ -241,6 +243,7 @@ class LLM:
         if weights is not None:
             self._guarded(lambda engine: engine.load_weights(weights))
             self._unfinished_load = None
+            self._engine.release_weights()
 
     def _guarded(self, action: Callable[[AnyEngine], Result]) -> Result:
         """Run `action`, and reset the engine if an exception may have left it half updated."""

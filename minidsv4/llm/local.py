@@ -1,6 +1,7 @@
 """An engine in the caller's process: the only rank, or one of those that torchrun has started."""
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.engine import Engine
 from minidsv4.engine.outputs import Output
 from minidsv4.engine.sampling.grammar_client import Grammars
+from minidsv4.engine.startup.checking import check_weights
 from minidsv4.engine.startup.loading import Weights
 from minidsv4.engine.trace import Trace
 from minidsv4.engine.trace_tensors import stack_trace
@@ -56,5 +58,15 @@ class LocalEngine:
         self.engine.reset()
         self._traces.clear()
 
+    def prepare_weights(self, weights: Weights) -> Weights:
+        """The argument for `load_weights`, or a `StartupError`. This changes nothing."""
+        # The first check imports parts of torch, which Ctrl-C would leave broken for good.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(check_weights, self.engine.options, self.engine.config, weights).result()
+        return weights
+
     def load_weights(self, weights: Weights) -> None:
         self.engine.load_weights(weights)
+
+    def release_weights(self) -> None:
+        """Free what `prepare_weights` has made, which here is nothing."""

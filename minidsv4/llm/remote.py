@@ -10,7 +10,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -28,7 +28,7 @@ from minidsv4.errors import StartupError
 from minidsv4.llm.answers import PromptGroup
 from minidsv4.server import ipc, library_leader
 from minidsv4.server.engine_processes import POLL_SECONDS, EngineProcesses
-from minidsv4.server.library_leader import RunStep, TakeTrace
+from minidsv4.server.library_leader import CheckWeights, RunStep, TakeTrace
 
 LAST_WORDS_SECONDS = 2  # After another rank's death, rank 0 may be about to report the cause.
 
@@ -147,16 +147,36 @@ class RemoteEngine:
     def reset(self) -> None:
         self._commands = [ipc.Reset()]
 
-    def load_weights(self, weights: Weights) -> None:
+    def prepare_weights(self, weights: Weights) -> str:
+        """Returns a folder that rank 0 has checked."""
         if isinstance(weights, str):
-            self._commands.append(ipc.LoadWeights(os.fsencode(weights)))
-            self.step()
-            return
-        # The format refuses tensors that share memory, as tied weights do.
-        copies = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in weights.items()}
-        # An interrupt must not remove the files under the ranks, so each load's folder stays until
-        # a later one has ended.
-        folder = self._folders.enter_context(tempfile.TemporaryDirectory(prefix="minidsv4-"))
-        safetensors.torch.save_file(copies, Path(folder, "model.safetensors"))
-        self.load_weights(folder)
+            cause = self._connection.exchange(CheckWeights(os.fsencode(weights)))
+            if cause:
+                raise StartupError(os.fsdecode(cause))
+            return weights
+        # An interrupt must not remove the files under the ranks, so they stay until a load ends.
+        folder = tempfile.TemporaryDirectory(prefix="minidsv4-")
+        self._folders.push(folder)
+        try:
+            _save_tensors(weights, Path(folder.name, "model.safetensors"))
+            return self.prepare_weights(folder.name)
+        except StartupError:
+            folder.cleanup()
+            raise
+
+    def load_weights(self, folder: Weights) -> None:
+        assert isinstance(folder, str), "it comes from `prepare_weights`"
+        self._commands.append(ipc.LoadWeights(os.fsencode(folder)))
+        self.step()
+
+    def release_weights(self) -> None:
         self._folders.close()
+
+
+def _save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    # The format refuses tensors that share memory, as tied weights do.
+    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    try:
+        safetensors.torch.save_file(copies, path)
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:  # KeyError: for a dtype
+        raise StartupError(f"cannot write the tensors to {path}: {error}") from None

@@ -1,4 +1,4 @@
-"""Checks the argument of `LLM.load_weights`, before any rank is touched."""
+"""Reads the argument of `LLM.load_weights`."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -8,29 +8,17 @@ import torch
 from torch import Tensor
 
 from minidsv4.configs.hub import SMALL_FILES, WEIGHT_FILES, locate
-from minidsv4.configs.model import ModelConfig
-from minidsv4.configs.options import EngineOptions
-from minidsv4.distributed import TensorParallelGroup
-from minidsv4.engine.startup.loading import Weights, create_loader, with_device_defaults
+from minidsv4.engine.startup.loading import Weights
 from minidsv4.errors import StartupError
-from minidsv4.speculative.loading import load_drafter
 
 WeightsArgument = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
-def checked_weights(argument: Any, options: EngineOptions, config: ModelConfig) -> Weights:
-    """The whole model is checked, since a rank would notice a wrong expert only in its shard."""
-    weights: Weights
+def read_weights(argument: Any) -> Weights:
+    """A folder's absolute path, or tensors by name."""
     if isinstance(argument, str | os.PathLike):
-        weights = str(locate(os.fsdecode(argument), SMALL_FILES + WEIGHT_FILES).absolute())
-    else:
-        weights = _named_tensors(argument)
-    meta = torch.device("meta")
-    options = with_device_defaults(options, meta)
-    loader = create_loader(options, config, weights, TensorParallelGroup(), meta)
-    load_drafter(loader, loader.load_model(loader.load_layers()))
-    loader.close()
-    return weights
+        return str(locate(os.fsdecode(argument), SMALL_FILES + WEIGHT_FILES).absolute())
+    return _named_tensors(argument)
 
 
 def _named_tensors(argument: Any) -> dict[str, Tensor]:

@@ -38,6 +38,15 @@ class TakeTrace(ipc.Message, frozen=True):
     num_logits: int
 
 
+class CheckWeights(ipc.Message, frozen=True):
+    """The reply says why the folder's weights do not fit, and is empty if they do."""
+
+    folder: bytes
+
+
+Question = RunStep | TakeTrace | CheckWeights
+
+
 class LibraryLeader(Worker):
     """Also compiles grammars, and keeps each trace until it is taken or its request aborted."""
 
@@ -52,21 +61,32 @@ class LibraryLeader(Worker):
         if trace:
             self._traces[request_id] = trace
 
-    def reply_to(self, message: RunStep | TakeTrace) -> bytes:
-        if isinstance(message, RunStep):
-            report = ipc.StepReport.create(self._run_step(message.commands), self.stats(0))
-            return msgspec.msgpack.encode(report)
+    def reply_to(self, message: Question) -> bytes:
         # These import torch, which must wait until the signals are set.
         import safetensors.torch
 
+        from minidsv4.engine.startup.checking import check_weights
         from minidsv4.engine.trace_tensors import stack_trace
 
-        trace = self._traces.pop(message.request_id)
-        return safetensors.torch.save(stack_trace(trace, message.num_positions, message.num_logits))
+        match message:
+            case RunStep():
+                report = ipc.StepReport.create(self._run_step(message.commands), self.stats(0))
+                return msgspec.msgpack.encode(report)
+            case TakeTrace():
+                trace = self._traces.pop(message.request_id)
+                tensors = stack_trace(trace, message.num_positions, message.num_logits)
+                return safetensors.torch.save(tensors)
+            case CheckWeights():
+                folder = os.fsdecode(message.folder)
+                try:
+                    check_weights(self.engine.options, self.engine.config, folder)
+                except StartupError as error:
+                    return os.fsencode(str(error))
+                return b""
 
     def _run_step(self, commands: list[ipc.Command]) -> list[Output]:
         process: GrammarProcess | None = None
-        grammar_processes = {}
+        grammar_processes: dict[int, GrammarProcess] = {}
         for index, command in enumerate(commands):
             match command:
                 case ipc.AddRequests():
@@ -97,7 +117,7 @@ def main() -> None:
     except StartupError as error:
         connection.send_bytes(msgspec.msgpack.encode(ipc.StartupFailed.create(error)))
         return
-    decoder = msgspec.msgpack.Decoder(RunStep | TakeTrace)
+    decoder = msgspec.msgpack.Decoder(Question)
     with contextlib.suppress(EOFError, ConnectionError):
         connection.send_bytes(msgspec.msgpack.encode(ipc.EngineReady(leader.engine.limits)))
         while True:

@@ -86,6 +86,7 @@ class Worker:
                     self.engine.reset()
                 case ipc.LoadWeights():
                     self.engine.load_weights(os.fsdecode(command.folder))
+                    self.engine.tp.barrier()  # The folder may be removed once rank 0 has replied.
                 case ipc.Shutdown():
                     self._shut_down()
         return outputs + self.engine.step()
