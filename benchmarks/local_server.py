@@ -33,6 +33,7 @@ async def running_server(
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "minidsv4", "serve", *flags, "--port", str(port)]
+    command.append("--no-access-log")
     limits = httpx.Limits(max_connections=None)
     client = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=600, limits=limits)
     with subprocess.Popen(command) as server:
@@ -48,11 +49,10 @@ async def running_server(
 
 async def _wait_until_healthy(client: httpx.AsyncClient, server: subprocess.Popen) -> None:
     while server.poll() is None:
-        try:
-            await client.get("/health")
-            return
-        except httpx.TransportError:
-            await asyncio.sleep(0.2)
+        with contextlib.suppress(httpx.TransportError):
+            if (await client.get("/health")).is_success:
+                return
+        await asyncio.sleep(0.2)
     sys.exit("the server did not start")
 
 
@@ -73,7 +73,8 @@ async def generate(
 
 async def read_metrics(client: httpx.AsyncClient) -> dict[str, float]:
     response = await client.get("/metrics")
-    samples = [line.split() for line in response.text.splitlines() if not line.startswith("#")]
+    lines = [line for line in response.text.splitlines() if not line.startswith("#")]
+    samples = [line.rsplit(maxsplit=1) for line in lines]
     return {name: float(value) for name, value in samples}
 
 

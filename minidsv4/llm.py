@@ -30,8 +30,7 @@ class LLM:
             raise StartupError(one_line(error)) from None
         self.tokenizer = Tokenizer(engine_options)
         self.engine = Engine(engine_options)
-        tokenizer_name = engine_options.tokenizer or engine_options.model
-        self._grammars = Grammars(tokenizer_name, self.engine.config)
+        self._grammars = Grammars(self.tokenizer.folder, self.engine.config)
         self._request_ids = itertools.count()
         self._needs_reset = False
 

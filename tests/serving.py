@@ -107,7 +107,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags, model=SMALL, **environment):
+def launch(*flags, model=SMALL, **environment):
+    """A server's process, which may still be loading, and its log."""
     flags += tuple(
         f"--{name.replace('_', '-')}={value}"
         for name, value in SMALL_OPTIONS.items()
@@ -120,8 +121,14 @@ def serve(*flags, model=SMALL, **environment):
         subprocess.Popen(command, stdout=log, stderr=log, env=ENVIRONMENT | environment) as process,
     ):
         try:
-            server = Server(process, Path(log.name))
-            with server.http:
-                yield server
+            yield process, Path(log.name)
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def serve(*flags, **options):
+    with launch(*flags, **options) as (process, log):
+        server = Server(process, log)
+        with server.http:
+            yield server

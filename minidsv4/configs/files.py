@@ -1,6 +1,7 @@
 """Reads a checkpoint's JSON files, and checks the options against them."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic import ValidationError
 
 from minidsv4.configs.deepseek_v4 import DeepseekV4Config
 from minidsv4.configs.deepseek_v41 import DeepseekV41Config
-from minidsv4.configs.hub import CONFIG_FILES, locate
+from minidsv4.configs.hub import CONFIG_FILES
 from minidsv4.configs.llama import GptOssConfig, LlamaConfig
 from minidsv4.configs.model import ModelConfig, section
 from minidsv4.configs.options import EngineOptions
@@ -33,6 +34,17 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} does not hold a JSON object")
     return content
+
+
+def read_chat_template(path_or_source: str) -> str:
+    """`--chat-template` is the name of a file, or else a template, which has a brace."""
+    path = os.path.expanduser(path_or_source)
+    if "{" in path_or_source and not os.path.exists(path):
+        return path_or_source
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--chat-template: cannot read the file: {error}") from None
 
 
 def load_config(folder: Path) -> ModelConfig:
@@ -60,7 +72,7 @@ def load_config(folder: Path) -> ModelConfig:
 
 def checked_config(options: EngineOptions) -> ModelConfig:
     """The model's config, if the options suit it. This downloads nothing large."""
-    config = load_config(locate(options.model, CONFIG_FILES))
+    config = load_config(options.locate(options.model, CONFIG_FILES))
     if options.max_model_len and options.max_model_len > config.max_position_embeddings:
         raise StartupError(
             f"--max-model-len {options.max_model_len} exceeds the model's "
@@ -73,6 +85,10 @@ def checked_config(options: EngineOptions) -> ModelConfig:
             )
         if options.speculative == "off":
             raise StartupError("speculation was asked for, but --speculative is off")
+    if options.chat_template and config.model_type.startswith("deepseek"):
+        raise StartupError(
+            "--chat-template cannot be met: DeepSeek's prompts come from deepseek-recipe"
+        )
     if options.block_size and options.block_size % config.page_size_multiple:
         raise StartupError(
             f"--block-size {options.block_size} is no multiple of the compression ratio "

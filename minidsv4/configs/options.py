@@ -1,12 +1,32 @@
 """The options of an engine."""
 
-from typing import Literal
+import os
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from minidsv4.configs.hub import BUNDLED
+from minidsv4.configs.hub import BUNDLED, SMALL_FILES, locate, resolve_revision
 
 ReplayMode = Literal["bounded", "exact", "off"]
+
+MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+
+
+def _expand_suffix(value: Any) -> Any:
+    """As in vLLM, `32k` is 32,000 and `32K` is 32,768."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", str(value))
+    return Decimal(match[1]) * MULTIPLIERS[match[2]] if match else value
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+TokenCount = Annotated[int, BeforeValidator(_expand_suffix)]
+PathText = Annotated[str, BeforeValidator(_path_as_text)]
 
 
 class EngineOptions(BaseModel):
@@ -18,6 +38,16 @@ class EngineOptions(BaseModel):
     model: str = Field(BUNDLED, description="a checkpoint folder or a Hugging Face id")
     tokenizer: str | None = Field(
         None, description="a folder or id to take the tokenizer from instead"
+    )
+    revision: str | None = Field(None, description="the model's branch, tag or commit on the hub")
+    tokenizer_revision: str | None = Field(
+        None, description="the tokenizer's, if it is not the model's"
+    )
+    download_dir: PathText | None = Field(
+        None, description="where downloads go, in place of Hugging Face's cache"
+    )
+    chat_template: PathText | None = Field(
+        None, description="a Jinja file, or the template itself, in place of the checkpoint's"
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA if there is one")
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
@@ -42,15 +72,19 @@ class EngineOptions(BaseModel):
     attention_backend: str = Field("auto", description="auto, torch, triton or flashinfer")
 
     # Capacity. A limit that is None is fitted to the model and the memory.
-    max_model_len: int | None = Field(
-        None, ge=2, description="most tokens of one request, output included"
+    max_model_len: TokenCount | None = Field(
+        None,
+        ge=2,
+        description="most tokens of one request, output included; 32k is 32,000, and 32K 32,768",
     )
     max_num_seqs: int | None = Field(None, ge=1, description="most requests running at once")
-    max_num_batched_tokens: int | None = Field(None, ge=1, description="most rows in one step")
+    max_num_batched_tokens: TokenCount | None = Field(
+        None, ge=1, description="most rows in one step"
+    )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="share of the GPU's memory to use"
     )
-    kv_cache_tokens: int | None = Field(
+    kv_cache_tokens: TokenCount | None = Field(
         None, ge=1, description="cache capacity; overrides the memory share"
     )
     kv_pool: Literal["auto", "static", "unified"] = Field(
@@ -82,3 +116,32 @@ class EngineOptions(BaseModel):
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy: random weights")
     enforce_eager: bool = Field(False, description="capture no CUDA graphs")
     enable_prefix_caching: bool = Field(True, description="reuse the cache of earlier prompts")
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _auto_is_fitted(cls, value: Any) -> Any:
+        return None if str(value) in ("auto", "-1") else value
+
+    def locate(self, name: str, patterns: list[str]) -> Path:
+        """The folder of a checkpoint. `revision` is the model's, and applies to no other."""
+        return locate(name, patterns, self._revision_of(name), self.download_dir)
+
+    def tokenizer_folder(self) -> Path:
+        name = self.tokenizer or self.model
+        revision = self.tokenizer_revision or self._revision_of(name)
+        return locate(name, SMALL_FILES, revision, self.download_dir)
+
+    def pinned(self) -> Self:
+        """These options with commits for revisions, so that other processes read the same files."""
+        tokenizer = self.tokenizer or self.model
+        tokenizer_revision = self.tokenizer_revision or self._revision_of(tokenizer)
+        commits = {
+            "revision": resolve_revision(self.model, self.revision, self.download_dir),
+            "tokenizer_revision": resolve_revision(
+                tokenizer, tokenizer_revision, self.download_dir
+            ),
+        }
+        return self.model_copy(update=commits)
+
+    def _revision_of(self, name: str) -> str | None:
+        return self.revision if name == self.model else None

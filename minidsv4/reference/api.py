@@ -39,6 +39,8 @@ class ReferenceModel:
         dtype: torch.dtype = torch.float32,
         device: str | torch.device = "cpu",
         rounding: bool = False,
+        revision: str | None = None,
+        download_dir: str | None = None,
     ) -> Self:
         """Loads a folder or a Hugging Face id. All weights are held in `dtype`, float32 or float64.
 
@@ -53,10 +55,10 @@ class ReferenceModel:
             raise StartupError(f"device {device} cannot be used: {cause}") from None
 
         # The config comes first, so that no weights are downloaded in vain.
-        config = load_config(locate(str(model), SMALL_FILES))
+        config = load_config(locate(str(model), SMALL_FILES, revision, download_dir))
         if type(config) is not DeepseekV41Config:
             raise StartupError(f"the reference implements deepseek_v41, not {config.model_type}")
-        folder = locate(str(model), SMALL_FILES + WEIGHT_FILES)
+        folder = locate(str(model), SMALL_FILES + WEIGHT_FILES, revision, download_dir)
         weights = Checkpoint(folder, config, read_tensors(folder), dtype, device)
         transformer = Transformer(weights, config, rounding)
         drafter = Drafter(weights, transformer, rounding) if config.has_drafter else None

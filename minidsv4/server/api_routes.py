@@ -55,7 +55,6 @@ def add_api_routes(
 
 def _add_get_routes(app: FastAPI, served_model: ServedModel) -> None:
     model_card = {
-        "id": served_model.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "minidsv4",
@@ -65,12 +64,13 @@ def _add_get_routes(app: FastAPI, served_model: ServedModel) -> None:
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model_card]}
+        cards = [{"id": name} | model_card for name in served_model.names]
+        return {"object": "list", "data": cards}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         served_model.check_name(name)
-        return model_card
+        return {"id": name} | model_card
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:

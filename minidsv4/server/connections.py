@@ -1,12 +1,15 @@
 """Closes connections whose request does not arrive, for which uvicorn would wait for ever."""
 
 import asyncio
+import math
+import time
 from typing import Any
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from minidsv4.server.countdown import Countdown
+from minidsv4.server.loading_gate import HELD_UNTIL
 
 MIN_BYTES_PER_SECOND = 8192  # A request that arrives at this rate may take any time.
 
@@ -44,8 +47,16 @@ class DeadlineProtocol(H11Protocol):
 
     def _start_countdown(self) -> Countdown:
         if self._countdown is None:
-            self._countdown = Countdown(self._receive_timeout, on_expiry=self.transport.abort)
+            self._countdown = Countdown(self._receive_timeout, on_expiry=self._expire)
         return self._countdown
+
+    def _expire(self) -> None:
+        self._stop_countdown()
+        held_until = (self.scope or {}).get(HELD_UNTIL, -math.inf)
+        if time.monotonic() < held_until + self._receive_timeout:
+            self._start_countdown()  # Nobody reads a body while the model loads.
+        else:
+            self.transport.abort()
 
     def _stop_countdown(self) -> None:
         if self._countdown:

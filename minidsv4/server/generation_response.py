@@ -1,7 +1,6 @@
 """Runs one generating request, from its submission to the last byte of its response."""
 
 import asyncio
-import time
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -11,7 +10,7 @@ from minidsv4.engine.outputs import Output
 from minidsv4.errors import RequestError
 from minidsv4.server.engine_client import EngineClient
 from minidsv4.server.handlers.base import GenerationHandler
-from minidsv4.server.metrics import Metrics
+from minidsv4.server.metrics import AnswerMeter, Metrics
 from minidsv4.server.serialization import dump_json, error_body, sse_event
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -33,8 +32,7 @@ class GenerationResponse(Response):
         super().__init__()
         self.handler = handler
         self.client = client
-        self.metrics = metrics
-        self.arrival_time = arrival_time
+        self.meters = [AnswerMeter(metrics, arrival_time) for _ in handler.processors]
         self.headers_sent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,16 +92,7 @@ class GenerationResponse(Response):
         finished = self.handler.process_output(index, output)
         num_new_tokens = processor.num_output_tokens - num_tokens_before
 
-        counts = self.metrics.counts
-        counts.generation_tokens += num_new_tokens
-        prefill_has_ended = num_tokens_before == 0 and (num_new_tokens or finished)
-        if prefill_has_ended:
-            self.metrics.time_to_first_token.observe(time.monotonic() - self.arrival_time)
-            counts.prompt_tokens += len(processor.prompt_token_ids)
-            counts.cached_tokens += processor.cached_tokens
-        if finished:
-            self.metrics.request_duration.observe(time.monotonic() - self.arrival_time)
-            counts.requests_finished += 1
+        self.meters[index].record(output, processor, num_new_tokens, finished)
         return finished
 
     async def _send_events(self, send: Send, events: bytes, more_body: bool) -> None:

@@ -112,6 +112,12 @@ class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
     num_running: int = 0
     num_waiting: int = 0
     pages_in_use: int = 0
+    cache_usage: float = 0.0  # from 0 to 1
+    prefill_tokens: int = 0  # of the prefills under way
+    prefilled_tokens: int = 0  # those of them that are cached or computed
+    # The cache's size.
+    page_size: int = 0
+    num_pages: int = 0
     # Totals since start-up.
     preemptions: int = 0
     steps: int = 0

@@ -5,25 +5,29 @@ import contextlib
 import ctypes
 import functools
 import gc
+import json
 import logging
 import platform
 import resource
 import signal
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any, cast
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from minidsv4.configs.files import checked_config
+from minidsv4.configs.generation import read_sampling_defaults
 from minidsv4.configs.model import ModelConfig
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import StartupError
-from minidsv4.server.app import create_app
+from minidsv4.server.app import create_app, with_middleware
 from minidsv4.server.connections import DeadlineProtocol
 from minidsv4.server.engine_client import EngineClient
+from minidsv4.server.loading_gate import LoadingGate
 from minidsv4.server.metrics import Metrics
 from minidsv4.server.options import ServerOptions
 from minidsv4.server.served_model import ServedModel
@@ -36,13 +40,14 @@ log = logging.getLogger(__name__)
 ERROR_DELIVERY_SECONDS = 2
 # Longer than clients and proxies keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
+LOADING_LOG_SECONDS = 30
 M_MMAP_THRESHOLD = -3  # from <malloc.h>
 
 
 class HttpServer(uvicorn.Server):
     """uvicorn, with signals left to this module."""
 
-    def __init__(self, app: FastAPI, receive_timeout: float) -> None:
+    def __init__(self, app: ASGIApp, receive_timeout: float) -> None:
         config = uvicorn.Config(
             app,
             http=cast(Any, functools.partial(DeadlineProtocol, receive_timeout)),
@@ -62,6 +67,7 @@ class HttpServer(uvicorn.Server):
 def run_server(engine_options: EngineOptions, options: ServerOptions) -> int:
     """Serve until a signal comes or the engine fails, and return the exit status."""
     # Bad options and a taken port are reported at once: not by every rank, or after a long load.
+    engine_options = engine_options.pinned()
     config = checked_config(engine_options)
     _raise_descriptor_limit()
     _return_large_buffers_when_freed()
@@ -116,31 +122,28 @@ async def _start_and_serve(
     first_signal = asyncio.create_task(signals.get())
 
     # Start-up.
-    tokenizer = Tokenizer(engine_options)
-    engine_ready = asyncio.create_task(client.wait_until_ready())
-    await _wait_for_any(engine_ready, first_signal)
-    if first_signal.done():
-        return 0
-    limits = engine_ready.result()
-    served_model = ServedModel(
-        name=options.served_model_name or engine_options.model,
-        root=engine_options.model,
-        limits=limits,
-        tokenizer=tokenizer,
-        chat_format=ChatFormat(tokenizer, config.model_type, limits.max_model_len),
-        sampling_defaults={"temperature": config.default_temperature},
-        strict_requests=options.strict_requests,
-    )
-    metrics = Metrics(client)
-    server = HttpServer(create_app(served_model, client, metrics), options.receive_timeout)
+    gate = LoadingGate(options.max_open_requests)
+    server = HttpServer(with_middleware(gate, options), options.receive_timeout)
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    url = f"http://{host}:{listener.getsockname()[1]}"
+    http_task = asyncio.create_task(server.serve([listener]))
+    loading = asyncio.create_task(_load(engine_options, config, client, url))
+    await _wait_for_any(loading, first_signal)
+    if first_signal.done() or loading.exception():
+        gate.fail()
+        server.should_exit = True
+        await asyncio.wait([http_task], timeout=ERROR_DELIVERY_SECONDS)
+        if first_signal.done():
+            return 0
+    served_model = loading.result()
+    metrics = Metrics(client, served_model.name)
+    gate.open(create_app(served_model, client, metrics))
     gc.freeze()  # Later collections then skip everything that start-up has made.
 
     # Serving.
-    http_task = asyncio.create_task(server.serve([listener]))
     output_task = asyncio.create_task(client.run_output_loop())
     logging_task = asyncio.create_task(metrics.log_load_forever())
-    host = f"[{options.host}]" if ":" in options.host else options.host
-    log.info("Serving %s at http://%s:%d", served_model.name, host, listener.getsockname()[1])
+    log.info("Serving %s at %s", served_model.name, url)
     await _wait_for_any(http_task, output_task, first_signal)
 
     # Shutdown.
@@ -160,6 +163,41 @@ async def _start_and_serve(
         return 1
     await client.announce_shutdown()
     return 0
+
+
+async def _load(
+    engine_options: EngineOptions, config: ModelConfig, client: EngineClient, url: str
+) -> ServedModel:
+    """Read the front end's files, and wait for the engine."""
+    options = client.options
+    start_time = time.monotonic()
+    sampling_defaults = read_sampling_defaults(
+        engine_options, config, options.generation_config, options.override_generation_config or {}
+    )
+    tokenizer = await asyncio.to_thread(Tokenizer, engine_options)  # It may have to be downloaded.
+    log.info("Loading %s; until it is ready, %s/health answers 503", engine_options.model, url)
+    if sampling_defaults != {"temperature": 1}:
+        log.info("Sampling defaults (see --generation-config): %s", json.dumps(sampling_defaults))
+
+    engine_ready = asyncio.create_task(client.wait_until_ready())
+    await _wait_for_any(engine_ready, timeout=LOADING_LOG_SECONDS)
+    while not engine_ready.done():
+        log.info("Still loading after %.0f seconds", time.monotonic() - start_time)
+        await _wait_for_any(engine_ready, timeout=LOADING_LOG_SECONDS)
+    limits = engine_ready.result()
+
+    given_names = [name for name in options.served_model_name or [] if name]
+    name, *aliases = dict.fromkeys(given_names or [engine_options.model])
+    return ServedModel(
+        name=name,
+        aliases=tuple(aliases),
+        root=engine_options.model,
+        limits=limits,
+        tokenizer=tokenizer,
+        chat_format=ChatFormat(tokenizer, config.model_type, limits.max_model_len),
+        sampling_defaults=sampling_defaults,
+        strict_requests=options.strict_requests,
+    )
 
 
 async def _wait_for_any(*tasks: asyncio.Task, timeout: float | None = None) -> None:

@@ -89,10 +89,21 @@ class Worker:
     def stats(self, num_compiling: int) -> ipc.EngineStats:
         scheduler = self.engine.scheduler
         counters = self.engine.counters
+        cache = self.engine.cache
+        prefills = [
+            request
+            for request in scheduler.running
+            if request.num_computed_tokens < request.prefill_end
+        ]
         return ipc.EngineStats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting) + num_compiling,
-            pages_in_use=self.engine.cache.pages_in_use,
+            pages_in_use=cache.pages_in_use,
+            cache_usage=cache.usage,
+            prefill_tokens=sum(request.prefill_end for request in prefills),
+            prefilled_tokens=sum(request.num_computed_tokens for request in prefills),
+            page_size=cache.page_size,
+            num_pages=max(allocator.num_pages for allocator in cache.allocators.values()),
             preemptions=scheduler.preemptions,
             steps=counters.steps,
             rows_skipped_by_replay=counters.rows_skipped_by_replay,
@@ -199,7 +210,7 @@ def run_leader(
         # The process ends next, so this cannot be left to the writing thread.
         engine_socket.sendall(ipc.encode_frame(ipc.StartupFailed.create(error)))
         return
-    grammars = Grammars(options.tokenizer or options.model, worker.engine.config)
+    grammars = Grammars(options.tokenizer_folder(), worker.engine.config)
     compiling = GrammarQueue(grammars, compile_seconds, on_done=front_end.commands.put)
     front_end.send(ipc.EngineReady(worker.engine.limits))
     while True:

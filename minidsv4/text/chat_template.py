@@ -12,6 +12,8 @@ from minidsv4.text.tokenizer import NAMED_TOKENS, Tokenizer
 
 
 def _load_source(tokenizer: Tokenizer) -> str | None:
+    if tokenizer.given_template:
+        return tokenizer.given_template
     path = tokenizer.folder / "chat_template.jinja"
     if path.exists():
         return path.read_text("utf-8-sig")

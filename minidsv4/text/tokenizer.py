@@ -10,8 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from minidsv4.configs.files import read_json
-from minidsv4.configs.hub import SMALL_FILES, locate
+from minidsv4.configs.files import read_chat_template, read_json
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import RequestError, StartupError
 from minidsv4.text.chunked_encoding import encode_in_chunks
@@ -53,7 +52,7 @@ class Tokenizer:
     """A model's tokenizer. Without a tokenizer file it is empty, and serves prompts of ids only."""
 
     def __init__(self, options: EngineOptions) -> None:
-        self.folder = locate(options.tokenizer or options.model, SMALL_FILES)
+        self.folder = options.tokenizer_folder()
         path = self.folder / "tokenizer.json"
         self.is_available = path.exists() or bool(options.tokenizer)
         if self.is_available:
@@ -65,6 +64,7 @@ class Tokenizer:
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             if (self.folder / name).exists():
                 self.config |= read_json(self.folder / name)
+        self.given_template = options.chat_template and read_chat_template(options.chat_template)
 
         self._added_tokens = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {

@@ -3,6 +3,7 @@
 import pytest
 
 from minidsv4 import cli
+from minidsv4.server.options import ServerOptions
 
 
 @pytest.mark.parametrize(
@@ -21,9 +22,8 @@ from minidsv4 import cli
 )
 def test_keys_and_model_are_told_apart(line, model, keys, monkeypatch):
     monkeypatch.setenv("MINIDSV4_API_KEY", "from environment")
-    args = cli.build_parser([]).parse_args(["serve", *line.split()])
-    cli.separate_keys_from_model(args)
-    assert (args.model, args.api_key) == (model, keys)
+    settings = cli.read_settings(cli.parse_arguments(["serve", *line.split()]))
+    assert (settings.get("model"), cli.validate(settings, ServerOptions).api_key) == (model, keys)
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,11 @@ def test_keys_and_model_are_told_apart(line, model, keys, monkeypatch):
         "serve org/model --api-key=secret1 secret2",
         "serve --api-key secret1 -secret2",
         "serve --api-key secret1 /secret2+=",
-        "serve org/model --api_key secret1",
+        "serve org/model --apikey secret1",
+        "serve /nowhere --api_key secret1",
         "serve --a=secret1",
+        "serve --api-key secret1 -tp 0",
+        "serve --api-key k /secret2 --kv-cache-dtype fp8",
         "--api-key secret1 serve",
         "plan --api-key=secret1",
         "chat --api-key secret1 secret2",
@@ -44,5 +47,32 @@ def test_no_error_shows_a_key(line, capsys):
     with pytest.raises(SystemExit) as ending:
         cli.main(line.split(" "))
     shown = capsys.readouterr().err + str(ending.value)
+    assert "error" in shown
+    assert "secret" not in shown
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "api-key: 'secret",
+        "api-key: *secret",
+        "api-key:secret",
+        "{api-key:secret}",
+        "apikey: secret",
+        "api-key: {secret: 1}",
+        "api-key: [secret, '']",
+        "api-key: secret\n  port: 1",
+        "api-key: secret\nport: many",
+        "api-key: secret\0",
+        "api-key: []",
+        "api-key:",
+    ],
+)
+def test_no_error_shows_a_key_from_a_config_file(content, tmp_path, capsys):
+    path = tmp_path / "flags.yaml"
+    path.write_text(content)
+    with pytest.raises(SystemExit) as ending:
+        cli.main(["serve", "--config", str(path)])
+    shown = (capsys.readouterr().err + str(ending.value)).replace(str(path), "")
     assert "error" in shown
     assert "secret" not in shown

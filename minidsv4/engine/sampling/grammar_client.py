@@ -10,8 +10,8 @@ import threading
 import weakref
 from collections import deque
 from multiprocessing.connection import Connection
+from pathlib import Path
 
-from minidsv4.configs.hub import SMALL_FILES, locate
 from minidsv4.configs.model import ModelConfig
 from minidsv4.engine.sampling import grammar_worker
 from minidsv4.engine.sampling.grammar_worker import Compile, ComputeMasks, Reply
@@ -28,8 +28,8 @@ class GrammarLimitError(RequestError):
 class Grammars:
     """Starts workers, from any thread. The process that forks them starts with the first."""
 
-    def __init__(self, tokenizer: str, config: ModelConfig) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer_folder: Path, config: ModelConfig) -> None:
+        self._tokenizer_folder = tokenizer_folder
         self._config = config
         self._lock = threading.Lock()
         self._fork_server: subprocess.Popen[bytes] | None = None
@@ -43,9 +43,8 @@ class Grammars:
         return GrammarProcess(Connection(engine_end.detach()))
 
     def _start_fork_server(self) -> None:
-        folder = locate(self._tokenizer, SMALL_FILES)
         self._control, server_end = socket.socketpair()
-        arguments = [server_end.fileno(), folder, self._config.vocab_size]
+        arguments = [server_end.fileno(), self._tokenizer_folder, self._config.vocab_size]
         arguments += self._config.eos_token_id
         # Under -m, the module's classes would have other names in the two processes' pickles.
         program = f"from {grammar_worker.__name__} import main; main()"

@@ -11,7 +11,7 @@ from torch import Tensor
 from minidsv4.attention import create_backend
 from minidsv4.attention.base import AttentionBackend
 from minidsv4.attention.torch_backend import TorchBackend
-from minidsv4.configs.hub import SMALL_FILES, WEIGHT_FILES, locate
+from minidsv4.configs.hub import SMALL_FILES, WEIGHT_FILES
 from minidsv4.configs.model import ModelConfig
 from minidsv4.configs.options import EngineOptions
 from minidsv4.distributed import TensorParallelGroup
@@ -104,9 +104,9 @@ def create_loader(
         source = RandomWeights(device, quiet)
         tokenizer_folder = Path()
     else:
-        tokenizer_folder = locate(options.tokenizer or options.model, SMALL_FILES)
+        tokenizer_folder = options.tokenizer_folder()
         if isinstance(weights, str):
-            weights = SafetensorsFolder(locate(weights, SMALL_FILES + WEIGHT_FILES))
+            weights = SafetensorsFolder(options.locate(weights, SMALL_FILES + WEIGHT_FILES))
         source = Checkpoint(weights, device, loader_class.aliases, quiet)
 
     on_host = False

@@ -11,11 +11,11 @@ from typing import Any, Literal
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from tqdm import tqdm
 
 from minidsv4.configs.files import read_json
 from minidsv4.errors import StartupError
 from minidsv4.kernels.ops.quantization import E4M3, E4M3_MAX
+from minidsv4.progress import progress_bar
 
 Encoding = Literal["float", "integer", "e4m3", "e2m1", "e8m0"]
 
@@ -45,7 +45,7 @@ class TensorSpec:
 class WeightSource(ABC):
     def __init__(self, device: torch.device, description: str, quiet: bool) -> None:
         self.device = device
-        self.progress = tqdm(desc=description, unit="B", unit_scale=True, delay=1, disable=quiet)
+        self.progress = progress_bar(desc=description, unit="B", unit_scale=True, disable=quiet)
 
     @abstractmethod
     def read_into(self, out: Tensor, spec: TensorSpec, part: tuple[slice, ...]) -> None:
@@ -83,6 +83,7 @@ class Checkpoint(WeightSource):
         if out.dtype == torch.uint8:
             tensor = tensor.view(torch.uint8)
         out.copy_(tensor[part])
+        self.progress.set_postfix_str(f"{len(self.unread)} tensors left", refresh=False)
         self.progress.update(out.nbytes)
 
     def close(self, may_stay_unread: list[str]) -> None:
