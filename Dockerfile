@@ -27,7 +27,7 @@ USER 10001
 WORKDIR /weights
 VOLUME ["/weights", "/cache"]
 EXPOSE 8000
-# The first start may download hundreds of gigabytes.
+# The first start may download hundreds of gigabytes. Until then /health answers 503, and this fails.
 HEALTHCHECK --start-period=3h --timeout=10s CMD ["python3", "-c", \
     "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:8000/health')"]
 ENTRYPOINT ["minidsv4"]

@@ -177,7 +177,7 @@ class Recorder:
             mock.patch.object(runtime, "tensor_map", lambda *shape: None),
             mock.patch.object(dispatch, "uses_kernel", lambda first_argument: True),
             mock.patch.object(loading, "TorchBackend", TritonBackend),
-            mock.patch.object(warmup, "progress_bar", lambda sizes, **_: sizes),
+            mock.patch.object(warmup, "ProgressBar", lambda sizes, **_: sizes),
             torch.no_grad(),
         ):
             yield

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,19 +15,26 @@ LOG_INTERVAL_SECONDS = 5
 
 
 class _LogFile:
-    """Turns each state of a bar into a line of the log."""
+    """Turns a bar's state into a line of the log, every few seconds."""
+
+    def __init__(self) -> None:
+        self._next_time = time.monotonic() + QUIET_SECONDS
 
     def write(self, text: str) -> None:
-        if text.strip():
+        if text.strip() and time.monotonic() >= self._next_time:
+            self._next_time = time.monotonic() + LOG_INTERVAL_SECONDS
             log.info("%s", text.strip())
 
     def flush(self) -> None:
-        """Every line is logged as it is written."""
+        """Nothing is buffered."""
 
 
-def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """`options` are tqdm's. A bar's carriage returns would garble a file or a container's log."""
-    if log.isEnabledFor(logging.INFO) and not sys.stderr.isatty():
-        without_bar = {"ncols": 0, "miniters": 1, "mininterval": LOG_INTERVAL_SECONDS}
-        options |= without_bar | {"file": _LogFile(), "position": 0}
-    return tqdm(iterable, delay=QUIET_SECONDS, **options)
+class ProgressBar(tqdm):
+    """A bar's carriage returns would garble a file or a container's log."""
+
+    def __init__(self, iterable: Iterable[Any] | None = None, **options: Any) -> None:
+        options["delay"] = QUIET_SECONDS
+        if log.isEnabledFor(logging.INFO) and not sys.stderr.isatty():
+            # With no columns, tqdm writes the figures alone.
+            options.update(file=_LogFile(), ncols=0, bar_format=None, position=0, miniters=1)
+        super().__init__(iterable, **options)

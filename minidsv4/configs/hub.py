@@ -3,8 +3,10 @@
 import contextlib
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from minidsv4.errors import StartupError
+from minidsv4.progress import ProgressBar
 
 BUNDLED = "minidsv4-stories"  # the model inside the package
 CONFIG_FILES = ["config.json", "generation_config.json"]
@@ -54,13 +56,18 @@ def _download(
 ) -> Path:
     """The snapshot's folder, which is named after its commit."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.constants import HF_HUB_CACHE
+    from huggingface_hub.constants import HF_HUB_CACHE, HF_HUB_DISABLE_PROGRESS_BARS
 
+    bar_class: Any = None if HF_HUB_DISABLE_PROGRESS_BARS else ProgressBar
     cache_dir = Path(download_dir or HF_HUB_CACHE).expanduser()
     try:
         _remove_abandoned_downloads(name, cache_dir)
         folder = snapshot_download(
-            name, revision=revision, cache_dir=cache_dir, allow_patterns=list(patterns)
+            name,
+            revision=revision,
+            cache_dir=cache_dir,
+            allow_patterns=list(patterns),
+            tqdm_class=bar_class,
         )
         return Path(folder)
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.

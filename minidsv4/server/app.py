@@ -27,17 +27,16 @@ def create_app(served_model: ServedModel, client: EngineClient, metrics: Metrics
     for error_class in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(error_class, _handle_error)
     app.add_middleware(BodyLimitMiddleware)
+    if client.options.api_key:
+        app.add_middleware(AuthenticationMiddleware, api_keys=client.options.api_key)
     _add_operations_routes(app, served_model, client, metrics)
     add_api_routes(app, served_model, client, metrics)
     return app
 
 
 def with_middleware(app: ASGIApp, options: ServerOptions) -> ASGIApp:
-    """What every request passes, also while the model loads. The last one here comes first."""
-    if options.api_key:
-        app = AuthenticationMiddleware(app, options.api_key)
+    """What every request passes, also while the model loads. It comes before the key's check."""
     if options.allowed_origins:
-        # A browser's preflight request has no key.
         app = CORSMiddleware(
             app,
             allow_origins=options.allowed_origins,

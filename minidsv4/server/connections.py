@@ -3,9 +3,10 @@
 import asyncio
 import math
 import time
-from typing import Any
+from typing import Any, cast
 
 import h11
+from starlette.types import Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from minidsv4.server.countdown import Countdown
@@ -52,7 +53,7 @@ class DeadlineProtocol(H11Protocol):
 
     def _expire(self) -> None:
         self._stop_countdown()
-        held_until = (self.scope or {}).get(HELD_UNTIL, -math.inf)
+        held_until = cast(Scope, self.scope or {}).get(HELD_UNTIL, -math.inf)
         if time.monotonic() < held_until + self._receive_timeout:
             self._start_countdown()  # Nobody reads a body while the model loads.
         else:

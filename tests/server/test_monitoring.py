@@ -38,15 +38,12 @@ def start():
             httpx.post, f"{url}/v1/completions", content=body, headers=KEY, timeout=120
         )
         health = httpx.get(f"{url}/health")
-        without_key = httpx.get(f"{url}/v1/models")
         time.sleep(1)  # longer than --receive-timeout
         engine.resume()
         server = Server(process, log)
         server.http.headers.update(KEY)
         with server.http:
-            yield SimpleNamespace(
-                server=server, health=health, without_key=without_key, early=early
-            )
+            yield SimpleNamespace(server=server, health=health, early=early)
         assert "Traceback" not in log.read_text()
 
 
@@ -58,7 +55,6 @@ def monitored(start):
 
 def test_while_loading_health_is_503_and_a_request_waits(start):
     assert (start.health.status_code, start.health.headers["Retry-After"]) == (503, "5")
-    assert start.without_key.status_code == 401
     assert start.early.result().json()["usage"]["completion_tokens"] == 1
     assert start.server.http.get("/health").status_code == 200
 
@@ -164,6 +160,6 @@ def test_without_a_terminal_progress_is_lines_of_the_log(caplog, capsys, monkeyp
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(progress, "LOG_INTERVAL_SECONDS", 0)
     with caplog.at_level(logging.INFO, "minidsv4.progress"):
-        assert list(progress.progress_bar("ab", desc="Working")) == ["a", "b"]
+        assert list(progress.ProgressBar("ab", desc="Working", mininterval=0)) == ["a", "b"]
     assert any(re.fullmatch(r"Working: +50% 1/2 \[.*\]", message) for message in caplog.messages)
     assert "\r" not in capsys.readouterr().err

@@ -12,7 +12,7 @@ from minidsv4.engine.stages import Stages
 from minidsv4.engine.startup.capacity import Capacity
 from minidsv4.engine.step import Step, dummy_step
 from minidsv4.kernels.ops.sampling import gumbel_sample
-from minidsv4.progress import progress_bar
+from minidsv4.progress import ProgressBar
 from minidsv4.speculative.budget import RowBudget, StepTimes
 
 EAGER_TIMED_SIZES = (1, 2, 4, 6, 16, 64)  # without graphs each size takes long, so time only a few
@@ -25,7 +25,7 @@ def compile_kernels(stages: Stages, capacity: Capacity) -> None:
     description = "Warming up (the first start compiles the kernels)"
     max_seq_len = stages.state.max_seq_len
     sampler = stages.sampler
-    for size in progress_bar(sizes, desc=description, disable=stages.tp.rank > 0):
+    for size in ProgressBar(sizes, desc=description, disable=stages.tp.rank > 0):
         step = dummy_step(size, max_seq_len)
         stages.state.load(step)
         final = stages.whole(step.shape, step.uses_replay_batch)
@@ -58,7 +58,7 @@ def capture_graphs(
         for size in reversed(graph_sizes(max_requests)):
             jobs.append((graphs.capture_draft, dummy_step(size, max_seq_len)))
     quiet = runner.stages.tp.rank > 0
-    for capture, step in progress_bar(jobs, desc="Capturing graphs", disable=quiet):
+    for capture, step in ProgressBar(jobs, desc="Capturing graphs", disable=quiet):
         capture(step, record)
 
 

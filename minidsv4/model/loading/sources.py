@@ -15,7 +15,7 @@ from torch import Tensor
 from minidsv4.configs.files import read_json
 from minidsv4.errors import StartupError
 from minidsv4.kernels.ops.quantization import E4M3, E4M3_MAX
-from minidsv4.progress import progress_bar
+from minidsv4.progress import ProgressBar
 
 Encoding = Literal["float", "integer", "e4m3", "e2m1", "e8m0"]
 
@@ -45,7 +45,7 @@ class TensorSpec:
 class WeightSource(ABC):
     def __init__(self, device: torch.device, description: str, quiet: bool) -> None:
         self.device = device
-        self.progress = progress_bar(desc=description, unit="B", unit_scale=True, disable=quiet)
+        self.progress = ProgressBar(desc=description, unit="B", unit_scale=True, disable=quiet)
 
     @abstractmethod
     def read_into(self, out: Tensor, spec: TensorSpec, part: tuple[slice, ...]) -> None:
