@@ -1,6 +1,5 @@
 """The loop: launch a step, and meanwhile take in the results of the one before it."""
 
-import functools
 import hashlib
 import random
 import secrets
@@ -21,7 +20,7 @@ from minidsv4.engine.scheduler import Scheduler
 from minidsv4.engine.startup.build import build_runner
 from minidsv4.engine.startup.cluster import join_ranks
 from minidsv4.engine.startup.device import choose_device
-from minidsv4.engine.startup.loading import Weights, create_loader, with_device_defaults
+from minidsv4.engine.startup.loading import Weights, with_device_defaults
 from minidsv4.engine.startup.reloading import replace_weights
 from minidsv4.engine.startup.warmup import create_budget
 from minidsv4.engine.step import Step
@@ -40,6 +39,7 @@ class Counters:
     steps: int = 0
     rows_skipped_by_replay: int = 0
     drafts: int = 0  # one for each request in each step that drafted
+    proposed_tokens: int = 0
     accepted_tokens: int = 0
 
 
@@ -141,10 +141,12 @@ class Engine:
 
     @torch.no_grad()
     def load_weights(self, weights: Weights) -> None:
-        """Replace all weights in place. Requests and cached pages go, as they rest on the old."""
+        """Replace all weights in place, with a set that has passed `check_weights`.
+
+        Requests and cached pages go, since they rest on the old weights.
+        """
         self.reset()
-        loader_on = functools.partial(create_loader, self.options, self.config, weights, self.tp)
-        replace_weights(self.runner.stages, loader_on)
+        replace_weights(self.options, self.config, weights, self.runner.stages)
 
     @torch.no_grad()
     def step(self) -> list[Output]:
@@ -194,6 +196,7 @@ class Engine:
             num_accepted = int(num_kept.sum()) - num_decodes  # the last is the model's own token
             self.budget.observe(result.survival.tolist(), step.num_proposals, num_accepted)
             self.counters.drafts += num_decodes
+            self.counters.proposed_tokens += step.num_proposals
             self.counters.accepted_tokens += num_accepted
 
 

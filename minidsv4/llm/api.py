@@ -44,7 +44,7 @@ class LLM:
 
     def __init__(self, model: str = BUNDLED, **options: Any) -> None:
         try:
-            self._options = EngineOptions(model=str(model), **options)
+            self._options = EngineOptions(model=str(model), **options).pinned()
         except ValidationError as error:
             raise StartupError(one_line(error)) from None
         self.tokenizer = Tokenizer(self._options)
@@ -115,7 +115,7 @@ class LLM:
         `weights` is a folder, a Hugging Face id, or named tensors in the checkpoint's format. A
         wrong set raises a `StartupError`, and changes nothing.
         """
-        checked = self._engine.prepare_weights(read_weights(weights))
+        checked = self._engine.prepare_weights(read_weights(weights, self._options))
         self._end_open_call()
         try:
             self._unfinished_load = checked

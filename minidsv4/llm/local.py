@@ -9,8 +9,8 @@ from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.engine import Engine
 from minidsv4.engine.outputs import Output
 from minidsv4.engine.sampling.grammar_client import Grammars
-from minidsv4.engine.startup.checking import check_weights
 from minidsv4.engine.startup.loading import Weights
+from minidsv4.engine.startup.reloading import check_weights
 from minidsv4.engine.trace import Trace
 from minidsv4.engine.trace_tensors import stack_trace
 from minidsv4.llm.answers import PromptGroup
@@ -20,7 +20,7 @@ class LocalEngine:
     def __init__(self, options: EngineOptions) -> None:
         self.engine = Engine(options)
         self.limits = self.engine.limits
-        self._grammars = Grammars(options.tokenizer or options.model, self.engine.config)
+        self._grammars = Grammars(options.tokenizer_folder(), self.engine.config)
         self._traces: dict[int, Trace] = {}  # They outlive their requests, until they are taken.
 
     def add(self, first_request_id: int, groups: list[PromptGroup]) -> None:

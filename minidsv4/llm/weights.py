@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minidsv4.configs.hub import SMALL_FILES, WEIGHT_FILES, locate
+from minidsv4.configs.hub import SMALL_FILES, WEIGHT_FILES
+from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.startup.loading import Weights
 from minidsv4.errors import StartupError
 
 WeightsArgument = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
-def read_weights(argument: Any) -> Weights:
+def read_weights(argument: Any, options: EngineOptions) -> Weights:
     """A folder's absolute path, or tensors by name."""
     if isinstance(argument, str | os.PathLike):
-        return str(locate(os.fsdecode(argument), SMALL_FILES + WEIGHT_FILES).absolute())
+        folder = options.locate(os.fsdecode(argument), SMALL_FILES + WEIGHT_FILES)
+        return str(folder.absolute())
     return _named_tensors(argument)
 
 

@@ -52,7 +52,7 @@ class LibraryLeader(Worker):
 
     def __init__(self, options: EngineOptions, compile_seconds: float) -> None:
         super().__init__(options)
-        self._grammars = Grammars(options.tokenizer or options.model, self.engine.config)
+        self._grammars = Grammars(options.tokenizer_folder(), self.engine.config)
         self._compile_seconds = compile_seconds
         self._traces: dict[int, Trace] = {}
 
@@ -65,7 +65,7 @@ class LibraryLeader(Worker):
         # These import torch, which must wait until the signals are set.
         import safetensors.torch
 
-        from minidsv4.engine.startup.checking import check_weights
+        from minidsv4.engine.startup.reloading import check_weights
         from minidsv4.engine.trace_tensors import stack_trace
 
         match message:

@@ -7,6 +7,7 @@ from helpers.engines import PADDED, TRITON, engine_for
 from helpers.jobs import Job, run
 from helpers.oracles import assert_same
 
+from minidsv4.engine.startup.reloading import check_weights
 from minidsv4.errors import StartupError
 from minidsv4.model.footprint import find_all
 from minidsv4.model.loading.sources import SafetensorsFolder
@@ -53,12 +54,13 @@ def test_new_weights_give_the_answers_of_a_fresh_engine(target, pool):
         ({"extra": torch.ones(3)}, "does not use: extra"),
     ],
 )
-def test_a_wrong_set_of_weights_changes_nothing(change, words):
+def test_checking_names_a_wrong_tensor_and_changes_nothing(change, words):
     original, _ = model_of("v41")
     engine = engine_for(original, proposals=3)
     (before,) = run(engine, JOB)
     tensors = with_rows_rolled(dict(SafetensorsFolder(original))) | change
+    wrong = {name: x for name, x in tensors.items() if x is not None}
     with pytest.raises(StartupError) as caught:
-        engine.load_weights({name: x for name, x in tensors.items() if x is not None})
+        check_weights(engine.options, engine.config, wrong)
     assert words in str(caught.value)
     assert_same(run(engine, JOB)[0], before)

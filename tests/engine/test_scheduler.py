@@ -38,4 +38,5 @@ def test_each_request_s_statistics_add_up_to_the_engine_s():
     assert [last[0].skipped_rows, last[1].skipped_rows] == [30 - WINDOW, 0]
     assert last[0].drafts + last[1].drafts == engine.counters.drafts > 0
     assert last[0].accepted_tokens + last[1].accepted_tokens == engine.counters.accepted_tokens > 0
+    assert engine.counters.proposed_tokens == 3 * engine.counters.drafts
     assert last[1].queue_seconds > last[0].queue_seconds > 0

@@ -1,32 +1,37 @@
 """New weights in the old tensors, so that the CUDA graphs, which hold addresses, stay valid."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from minidsv4.configs.model import ModelConfig
+from minidsv4.configs.options import EngineOptions
+from minidsv4.distributed import TensorParallelGroup
 from minidsv4.engine.stages import Stages
+from minidsv4.engine.startup.loading import Weights, create_loader
 from minidsv4.kernels.ops.linear import forget_dequantized_weights
 from minidsv4.kernels.ops.quantization import QuantizedTensor
 from minidsv4.model.footprint import find_all
-from minidsv4.model.loading.base import ModelLoader
 from minidsv4.speculative.loading import load_drafter
 
 
+def check_weights(options: EngineOptions, config: ModelConfig, weights: Weights) -> None:
+    """The whole model is checked, since a rank would notice a wrong expert only in its shard."""
+    loader = create_loader(options, config, weights, TensorParallelGroup(), torch.device("meta"))
+    load_drafter(loader, loader.load_model(loader.load_layers()))
+    loader.close()
+
+
 def replace_weights(
-    stages: Stages, create_loader: Callable[[torch.device], ModelLoader[Any]]
+    options: EngineOptions, config: ModelConfig, weights: Weights, stages: Stages
 ) -> None:
-    """The new weights are checked first, so that a wrong set of them changes nothing.
+    """`weights` must have passed `check_weights`.
 
-    Layers then go through one at a time. So this needs room only for the largest, and for what
-    lies outside the layers: the vocabulary, the drafter and Engram's tables.
+    Layers go through one at a time. So this needs room only for the largest, and for what lies
+    outside the layers: the vocabulary, the drafter and Engram's tables.
     """
-    checker = create_loader(torch.device("meta"))
-    load_drafter(checker, checker.load_model(checker.load_layers()))
-    checker.close()
-
-    loader = create_loader(stages.state.device)
+    loader = create_loader(options, config, weights, stages.tp, stages.state.device)
     layers = stages.model.layers
     for layer_id, layer in enumerate(layers):
         _copy_weights(layer, loader.load_layer(layer_id))
