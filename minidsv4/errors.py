@@ -1,4 +1,4 @@
-"""The two errors that a user can fix. Each message is one line that names the cause."""
+"""The errors that a user can fix. Each message is one line that names the cause."""
 
 from typing import Any, TypeVar
 
@@ -15,6 +15,21 @@ class StartupError(Exception):
 class RequestError(ValueError):
     """One request is invalid; no other is affected."""
 
+    code: str | None = None  # OpenAI's, for the errors that clients handle by themselves
+
+
+class ContextLengthError(RequestError):
+    """A prompt leaves too little room in the context."""
+
+    code = "context_length_exceeded"
+
+    def __init__(
+        self, message: str, num_prompt_tokens: int = 0, num_output_tokens: int = 0
+    ) -> None:
+        super().__init__(message)
+        self.num_prompt_tokens = num_prompt_tokens
+        self.num_output_tokens = num_output_tokens
+
 
 def one_line(error: ValidationError) -> str:
     """The error of the first invalid field, as `field.subfield: cause`."""
@@ -24,6 +39,9 @@ def one_line(error: ValidationError) -> str:
     candidates = [details for details in errors if details["loc"][:1] == first_field]
     closest = max(candidates, key=_specificity)
 
+    validator_error = closest.get("ctx", {}).get("error")
+    if isinstance(validator_error, RequestError):
+        return str(validator_error)  # It names its field itself.
     if closest["type"] == "extra_forbidden":
         cause = "this field is not supported"
     else:
@@ -38,9 +56,9 @@ def _specificity(details: ErrorDetails) -> tuple[bool, int]:
     return details["type"] == "value_error", len(details["loc"])
 
 
-def validate_request(model_class: type[Model], content: Any) -> Model:
+def validate_request(model_class: type[Model], content: Any, context: Any = None) -> Model:
     """Validate `content`, and report a failure as a `RequestError`."""
     try:
-        return model_class.model_validate(content)
+        return model_class.model_validate(content, context=context)
     except ValidationError as error:
         raise RequestError(one_line(error)) from None

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from minidsv4.configs.sampling import SamplingParams
-from minidsv4.errors import RequestError
+from minidsv4.errors import ContextLengthError, RequestError
 
 FinishReason = Literal["stop", "length"]
 
@@ -51,9 +51,11 @@ class Limits:
             raise RequestError("the prompt is empty")
         num_output_tokens = 1 if params.max_tokens is None else params.max_tokens
         if len(prompt) + num_output_tokens > self.max_model_len:
-            raise RequestError(
+            raise ContextLengthError(
                 f"the prompt's {len(prompt)} tokens and {num_output_tokens} to generate exceed "
-                f"the maximum context length of {self.max_model_len}"
+                f"the maximum context length of {self.max_model_len}",
+                num_prompt_tokens=len(prompt),
+                num_output_tokens=num_output_tokens,
             )
         self.check_ids("prompt", prompt)
         self.check_ids("stop_token_ids", params.stop_token_ids)

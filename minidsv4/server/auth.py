@@ -10,6 +10,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from minidsv4.server.serialization import error_response
 
 PUBLIC_PATHS = ("/health", "/metrics")
+API_KEY = "minidsv4.api_key"  # a key of the ASGI scope
+
+
+def api_key_of(scope: Scope) -> bytes | None:
+    """The key that let a request in, or None if the server requires none."""
+    return scope.get(API_KEY)
 
 
 class AuthenticationMiddleware:
@@ -20,7 +26,8 @@ class AuthenticationMiddleware:
         self.api_keys = [os.fsencode(key) for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in PUBLIC_PATHS or self._has_key(Headers(scope=scope)):
+        scope[API_KEY] = self._matching_key(Headers(scope=scope))
+        if scope["path"] in PUBLIC_PATHS or scope[API_KEY]:
             await self.app(scope, receive, send)
             return
         error = HTTPException(
@@ -28,12 +35,12 @@ class AuthenticationMiddleware:
         )
         await error_response(error)(scope, receive, send)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _matching_key(self, headers: Headers) -> bytes | None:
         _, _, bearer_token = headers.get("authorization", "").partition(" ")
         candidates = (bearer_token.strip(), headers.get("x-api-key", ""))
         # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
-        return any(
-            hmac.compare_digest(candidate.encode("latin-1"), key)
-            for candidate in candidates
-            for key in self.api_keys
-        )
+        for candidate in candidates:
+            for key in self.api_keys:
+                if hmac.compare_digest(candidate.encode("latin-1"), key):
+                    return key
+        return None

@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 Result = TypeVar("Result")
+ADD_BYTES = "minidsv4.add_body_bytes"  # a key of the ASGI scope
 
 
 @dataclass(frozen=True)
@@ -60,20 +61,29 @@ class BodyLimitMiddleware:
             num_bytes = total_bytes
             self._open_bytes[lane] += num_bytes
 
+        def add_bytes(num_new_bytes: int) -> None:
+            count(num_bytes + num_new_bytes)
+            if self._open_bytes[lane] > lane.max_open_bytes:
+                cause = "the queue is full: too many bodies of this size are open"
+                raise HTTPException(429, cause, {"Retry-After": "1"})
+
         async def receive_within_limits() -> Message:
             count(num_bytes)  # A declared length is refused before anything is read.
             message = await receive()
             if message.get("body"):
-                count(num_bytes + len(message["body"]))
-                if self._open_bytes[lane] > lane.max_open_bytes:
-                    cause = "the queue is full: too many bodies of this size are open"
-                    raise HTTPException(429, cause, {"Retry-After": "1"})
+                add_bytes(len(message["body"]))
             return message
 
+        scope[ADD_BYTES] = add_bytes
         try:
             await self.app(scope, receive_within_limits, send)
         finally:
             self._open_bytes[lane] -= num_bytes
+
+
+def add_to_body(http_request: Request, num_bytes: int) -> None:
+    """Count bytes that a request only refers to, as if they had arrived in its body."""
+    http_request.scope[ADD_BYTES](num_bytes)
 
 
 def _cancel(work: Future, _: asyncio.Future) -> None:
@@ -81,10 +91,10 @@ def _cancel(work: Future, _: asyncio.Future) -> None:
 
 
 async def run_in_lane(
-    http_request: Request, function: Callable[[bytes], Result], body: bytes
+    http_request: Request, function: Callable[[], Result], num_body_bytes: int
 ) -> Result:
     """Call `function` in one of the lane's threads, unless the client leaves before its turn."""
-    work = _lane_for(len(body)).threads.submit(function, body)
+    work = _lane_for(num_body_bytes).threads.submit(function)
     # The body has been read, so all that can still be received is the disconnect.
     disconnect = asyncio.ensure_future(http_request.receive())
     disconnect.add_done_callback(functools.partial(_cancel, work))

@@ -6,6 +6,8 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from minidsv4.errors import RequestError
+
 SSE_DONE = b"data: [DONE]\n\n"
 MAX_MESSAGE_CHARS = 2000  # A library's error may quote the whole request.
 ERROR_TYPES = {
@@ -35,13 +37,14 @@ def error_body(error: Exception) -> dict[str, Any]:
     """One body that both OpenAI's and Anthropic's clients understand."""
     message = error.detail if isinstance(error, HTTPException) else str(error)
     error_type = ERROR_TYPES.get(error_status(error), "invalid_request_error")
+    code = error.code if isinstance(error, RequestError) else None
     return {
         "type": "error",
         "error": {
             "message": message[:MAX_MESSAGE_CHARS],
             "type": error_type,
             "param": None,
-            "code": error_type,
+            "code": code or error_type,
         },
     }
 

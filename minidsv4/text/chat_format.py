@@ -7,8 +7,9 @@ come from their chat templates.
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import deepseek_recipe as recipe
 
@@ -17,10 +18,14 @@ from minidsv4.text import markup
 from minidsv4.text.chat_template import ChatTemplate
 from minidsv4.text.chunked_encoding import encode_segments
 from minidsv4.text.deepseek_grammar import deepseek_grammar
-from minidsv4.text.grammars import OutputConstraints
+from minidsv4.text.grammars import OutputConstraints, json_rule
 from minidsv4.text.harmony_grammar import harmony_grammar
 from minidsv4.text.harmony_parser import HarmonyParser
-from minidsv4.text.harmony_prompt import reasoning_effort, render_harmony_prompt
+from minidsv4.text.harmony_prompt import (
+    SUPPORTED_TEMPLATE_KWARGS,
+    reasoning_effort,
+    render_harmony_prompt,
+)
 from minidsv4.text.json_size import measure_json
 from minidsv4.text.tokenizer import MAX_CHARACTERS, Tokenizer
 
@@ -36,6 +41,9 @@ CONTINUE_CONTENT = recipe.ThinkingInitialStage.ContentContinuation
 # a prompt, since earlier reasoning is dropped.
 MAX_CONVERSATION_CHARACTERS = 2 * MAX_CHARACTERS
 MAX_ARGUMENT_ITEMS = 1 << 20  # in the arguments of all its tool calls, which are JSON in a string
+DEEPSEEK_TEMPLATE_KWARGS = {"reasoning_effort", "drop_thinking"}
+# While a format's grammar is built, this schema holds the place of content that is not JSON.
+CONTENT_PLACEHOLDER = {"const": markup.SENTINEL}
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,18 @@ class ChatFormat:
                 _token_id(tokenizer, token) for token in markup.HARMONY_STOP_TOKENS
             ]
 
+    @property
+    def template_kwarg_names(self) -> set[str] | None:
+        """The `template_kwargs` that `build_prompt` takes. None for a template that takes any."""
+        if self.template is None:
+            return DEEPSEEK_TEMPLATE_KWARGS
+        return SUPPORTED_TEMPLATE_KWARGS if self._is_harmony else None
+
+    def with_max_model_len(self, max_model_len: int) -> Self:
+        other = copy(self)
+        other.max_model_len = max_model_len
+        return other
+
     def build_prompt(
         self,
         request_class: Any,
@@ -134,13 +154,22 @@ class ChatFormat:
         constraints: OutputConstraints,
         *,
         continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
         template_kwargs: dict[str, Any] | None = None,
+        content_rule: str | None = None,
     ) -> ChatPrompt:
         """The prompt for `body`, which `request_class` of deepseek-recipe reads.
 
-        With `continue_final_message`, a last message by the assistant is continued.
+        With `continue_final_message`, a last message by the assistant is continued. Otherwise,
+        `add_generation_prompt` opens the assistant's next message. `content_rule` is the body of a
+        Lark rule that the content must follow, in place of a schema.
         """
         template_kwargs = template_kwargs or {}
+        if self.template is None and template_kwargs.get("reasoning_effort") is not None:
+            body = body | {"reasoning_effort": template_kwargs["reasoning_effort"]}
+        schema = constraints.schema
+        if content_rule:
+            constraints = replace(constraints, schema=CONTENT_PLACEHOLDER)
         thinks_by_default = self.supports_thinking and not constraints.require_tool_call
         conversion_options = recipe.ConversionOptions(default_thinking_mode=thinks_by_default)
         with recipe_request(request_class, body) as unconverted:
@@ -161,36 +190,51 @@ class ChatFormat:
         _check_constraints(constraints, tools, is_continued=messages[-1].prefix)
         thinking = starts_in_reasoning(parsing_options)
 
-        if self.template and self._is_harmony:
+        template = self.template
+        add_generation_prompt = add_generation_prompt or messages[-1].prefix
+        if not add_generation_prompt:
+            if constraints.needs_grammar(tools, thinking):
+                raise RequestError(
+                    "without add_generation_prompt, no format, call or budget can be enforced"
+                )
+            template = template and _without_generation_prompt(template)
+            if not self._is_harmony:  # Harmony's parser reads the header that the model writes.
+                parsing_options.thinking_initial_stage = CONTINUE_CONTENT
+
+        if template and self._is_harmony:
             prompt = render_harmony_prompt(
-                self.template,
+                template,
                 conversation,
                 messages[-1],
                 thinking=thinking,
-                schema=constraints.schema,
+                schema=schema,
                 template_kwargs={"reasoning_effort": reasoning_effort(body)} | template_kwargs,
+                add_generation_prompt=add_generation_prompt,
             )
             grammar = harmony_grammar(
                 constraints,
                 tools,
                 thinking=thinking,
                 in_final_channel=prompt.in_final_channel,
-                special_token_ids=self.template.special_token_ids,
+                special_token_ids=template.special_token_ids,
             )
+            grammar = _with_content_rule(grammar, content_rule)
             harmony_parser = HarmonyParser(
                 thinking=thinking, has_tools=bool(tools), in_final_channel=prompt.in_final_channel
             )
-            token_ids = self.template.encode(prompt.text, self.max_model_len)
+            token_ids = template.encode(prompt.text, self.max_model_len)
             return ChatPrompt(request, token_ids, grammar, parsing_options, harmony_parser)
 
-        if self.template:
-            token_ids = self._encode_plain(self.template, conversation, messages, template_kwargs)
+        if template:
+            token_ids = self._encode_plain(template, conversation, messages, template_kwargs)
             parsing_options.thinking_initial_stage = CONTINUE_CONTENT
-        elif template_kwargs:
-            name = next(iter(template_kwargs))
-            raise RequestError(f"chat_template_kwargs: {name} is not supported")
+        elif unsupported := template_kwargs.keys() - DEEPSEEK_TEMPLATE_KWARGS:
+            raise RequestError(f"chat_template_kwargs: {min(unsupported)} is not supported")
         else:
-            token_ids = self._encode_deepseek(conversation, messages, constraints.schema)
+            drop_thinking = template_kwargs.get("drop_thinking") is not False
+            token_ids = self._encode_deepseek(conversation, messages, schema, drop_thinking)
+            if not add_generation_prompt:
+                del token_ids[-2:]  # the assistant's token, and the start or end of reasoning
         # Without tools and thinking, this grammar has no markup, and so suits a plain template too.
         grammar = deepseek_grammar(
             constraints,
@@ -199,6 +243,7 @@ class ChatFormat:
             dsml_id=self._dsml_id,
             tags=self._dsml_tags,
         )
+        grammar = _with_content_rule(grammar, content_rule)
         return ChatPrompt(request, token_ids, grammar, parsing_options)
 
     def _encode_plain(
@@ -225,6 +270,7 @@ class ChatFormat:
         conversation: recipe.Conversation,
         messages: list[recipe.Message],
         schema: dict[str, Any] | None,
+        drop_thinking: bool,
     ) -> list[int]:
         is_any_object = schema == {"type": "object"}
         try:
@@ -244,17 +290,60 @@ class ChatFormat:
         # Only the ranges are markup: a user's spelling of a special token stays text. The library's
         # `encode` gives the same ids, but takes gigabytes for a long message.
         segments = []
-        special_ids = []
+        special_tokens = []
         segment_start = 0
         for start, end in rendered.special_ranges:
-            token_id = self.tokenizer.backend.token_to_id(text[start:end])
-            if token_id is None:
-                raise RequestError(f"cannot encode the prompt: there is no token {text[start:end]}")
             segments.append(text[segment_start:start])
-            special_ids.append(token_id)
+            special_tokens.append(text[start:end])
             segment_start = end
         segments.append(text[segment_start:])
+        if conversation.thinking_mode and not drop_thinking:
+            segments, special_tokens = _restore_reasoning(segments, special_tokens, messages)
+
+        special_ids = []
+        for token in special_tokens:
+            token_id = self.tokenizer.backend.token_to_id(token)
+            if token_id is None:
+                raise RequestError(f"cannot encode the prompt: there is no token {token}")
+            special_ids.append(token_id)
         return encode_segments(self._text_only_backend, segments, special_ids, self.max_model_len)
+
+
+def _restore_reasoning(
+    segments: list[str], special_tokens: list[str], messages: list[recipe.Message]
+) -> tuple[list[str], list[str]]:
+    """Put back the reasoning of earlier turns, which deepseek-recipe keeps only beside tools.
+
+    A prompt is its segments with a special token between each two.
+    """
+    assistant_token = recipe.SpecialToken.Assistant.default_str()
+    reasonings = (message.reasoning_content for message in messages if message.role == "assistant")
+    new_segments = segments[:1]
+    new_tokens: list[str] = []
+    for token, segment in zip(special_tokens, segments[1:], strict=True):
+        if new_tokens[-1:] == [assistant_token]:
+            reasoning = next(reasonings, None)
+            if token == markup.THINKING_END:
+                new_tokens.append(recipe.SpecialToken.ThinkingStart.default_str())
+                new_segments.append(reasoning or "")
+        new_tokens.append(token)
+        new_segments.append(segment)
+    return new_segments, new_tokens
+
+
+def _without_generation_prompt(template: ChatTemplate) -> ChatTemplate:
+    other = copy(template)
+    if template.source:
+        other.source = "{% set add_generation_prompt = false %}\n" + template.source
+    return other
+
+
+def _with_content_rule(grammar: str | None, content_rule: str | None) -> str | None:
+    if grammar is None or content_rule is None:
+        return grammar
+    placeholder = json_rule(CONTENT_PLACEHOLDER)
+    assert placeholder in grammar, "every format's grammar has a rule for the content's schema"
+    return grammar.replace(placeholder, content_rule, 1)
 
 
 def _token_id(tokenizer: Tokenizer, token: str) -> int:

@@ -39,6 +39,7 @@ def render_harmony_prompt(
     thinking: bool,
     schema: dict[str, Any] | None,
     template_kwargs: dict[str, Any],
+    add_generation_prompt: bool = True,
 ) -> HarmonyPrompt:
     """Render `conversation`. If `last_message` is marked as a prefix, the model continues it."""
     is_continued = last_message.prefix
@@ -55,6 +56,8 @@ def render_harmony_prompt(
         continue_final_message=False,
         template_kwargs=template.escape(template_kwargs | {"tools": tools or None}),
     )
+    if not add_generation_prompt:
+        return HarmonyPrompt(text, in_final_channel=False)
 
     reasoning = ""
     content = ""

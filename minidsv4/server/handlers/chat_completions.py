@@ -5,11 +5,15 @@ from typing import Any
 import deepseek_recipe as recipe
 
 from minidsv4.errors import RequestError
+from minidsv4.server.field_policy import ignore_or_refuse
 from minidsv4.server.handlers.conversation import ConversationHandler
-from minidsv4.server.handlers.tools import read_tools
+from minidsv4.server.handlers.custom_tools import ChatCustomCalls
+from minidsv4.server.handlers.history import chat_history
+from minidsv4.server.handlers.tools import Tools, call_policy, read_tools
 from minidsv4.server.protocol import ChatCompletionRequest
 from minidsv4.server.served_model import ServedModel
-from minidsv4.text.chat_format import ChatFormat, ChatPrompt
+from minidsv4.server.structured_outputs import content_format
+from minidsv4.text.chat_format import ChatPrompt
 from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.output_processor import Completion
 
@@ -17,42 +21,62 @@ from minidsv4.text.output_processor import Completion
 THINKING_SWITCHES = ("thinking", "enable_thinking")
 
 
-def _normalize_message(message: dict[str, Any]) -> dict[str, Any]:
-    """Rename what deepseek-recipe does not know: the role `developer`, and vLLM's `reasoning`."""
-    message = {"reasoning_content": message.get("reasoning")} | message
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    return message
+def _template_kwargs(model: ServedModel, request: ChatCompletionRequest) -> dict[str, Any]:
+    """Those of `chat_template_kwargs` that the model's format reads."""
+    known_names = model.chat_format.template_kwarg_names
+    if known_names is None:
+        return request.chat_template_kwargs
+    template_kwargs: dict[str, Any] = {}
+    for name, value in request.chat_template_kwargs.items():
+        if name == "effort":
+            template_kwargs.setdefault("reasoning_effort", value)
+        elif name in known_names:
+            template_kwargs[name] = value
+        elif name not in THINKING_SWITCHES:
+            ignore_or_refuse(
+                name,
+                value,
+                location="chat_template_kwargs",
+                guarded_names=(*known_names, *THINKING_SWITCHES),
+                strict=model.strict_requests,
+            )
+    return template_kwargs
 
 
-def _build_prompt(chat_format: ChatFormat, request: ChatCompletionRequest) -> ChatPrompt:
-    tools = read_tools(request.tools)
-    tool_choice = request.tool_choice
+def build_chat_prompt(
+    model: ServedModel, request: ChatCompletionRequest
+) -> tuple[ChatPrompt, Tools]:
+    policy = call_policy(request.tool_choice)
+    tools = read_tools(request.tools, policy, "chat")
+    content = content_format(request)
     constraints = OutputConstraints(
-        schema=request.response_schema(),
-        require_tool_call=tool_choice not in ("auto", "none"),
-        named_tool=None if isinstance(tool_choice, str) else tool_choice.function.name,
+        schema=content.schema,
+        require_tool_call=policy.mode == "required",
+        named_tool=policy.named_tool,
         single_tool_call=not request.parallel_tool_calls,
-        strict_tools=tools.strict_names,
+        strict_tools=frozenset(tools.strict_names),
         thinking_budget=request.thinking.budget_tokens if request.thinking else None,
     )
 
-    body = request.model_dump(include={"thinking", "reasoning_effort"}, exclude_none=True)
-    template_kwargs = dict(request.chat_template_kwargs)
+    body = request.model_dump(include={"thinking"}, exclude_none=True)
+    body["reasoning_effort"] = request.effort()
     for switch in THINKING_SWITCHES:
-        if chat_format.supports_thinking and switch in template_kwargs:
-            enabled = template_kwargs.pop(switch)
+        if model.chat_format.supports_thinking and switch in request.chat_template_kwargs:
+            enabled = request.chat_template_kwargs[switch]
             body["thinking"] = {"type": "enabled" if enabled else "disabled"}
-    body["messages"] = [_normalize_message(message) for message in request.messages]
+    body["messages"] = chat_history(request.messages)
     body["tools"] = tools.definitions
-    body["tool_choice"] = "none" if tool_choice == "none" else "auto"  # The grammar forces calls.
-    return chat_format.build_prompt(
+    body["tool_choice"] = "none" if policy.mode == "none" else "auto"  # The grammar forces calls.
+    prompt = model.chat_format.build_prompt(
         recipe.ChatCompletionRequest,
         body,
         constraints,
         continue_final_message=request.continue_final_message,
-        template_kwargs=template_kwargs,
+        add_generation_prompt=request.add_generation_prompt is not False,
+        template_kwargs=_template_kwargs(model, request),
+        content_rule=content.rule,
     )
+    return prompt, tools
 
 
 class ChatCompletionHandler(ConversationHandler):
@@ -63,14 +87,21 @@ class ChatCompletionHandler(ConversationHandler):
     def __init__(self, model: ServedModel, request: ChatCompletionRequest) -> None:
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs")
+        prompt, tools = build_chat_prompt(model, request)
         super().__init__(
             model,
             request,
-            _build_prompt(model.chat_format, request),
+            prompt,
             max_tokens=request.max_output_tokens(),
-            logprobs=request.top_logprobs if request.logprobs else None,
+            logprobs=request.engine_logprobs(request.top_logprobs if request.logprobs else None),
+            prompt_logprobs_from=None if request.prompt_logprobs is None else 1,
         )
         self.request = request
+        self.custom_calls = [ChatCustomCalls(tools.custom) for _ in range(request.n)]
+        # What the request asked to know about its prompt, until the first chunk has carried it.
+        self.prompt_fields: dict[str, Any] = {}
+        if request.return_token_ids:
+            self.prompt_fields["prompt_token_ids"] = prompt.token_ids
         self.envelope: dict[str, Any] = {
             "id": self.response_id,
             "object": "chat.completion.chunk",
@@ -81,7 +112,11 @@ class ChatCompletionHandler(ConversationHandler):
     def take_events(self, index: int) -> list[dict[str, Any]]:
         """Complete the chunks of deepseek-recipe, which knows only one choice and no tokens."""
         chunks = super().take_events(index)
-        token_fields = self._token_fields(self.processors[index].take_delta())
+        delta = self.processors[index].take_delta()
+        num_top = self.request.prompt_logprobs
+        if num_top is not None and index == 0:
+            self.prompt_fields["prompt_logprobs"] = self.format_prompt_logprobs(delta, num_top)
+        token_fields = self._token_fields(delta)
         if token_fields and not chunks:
             # The parser holds the tokens' text back, so they get a chunk without text.
             chunks = [self.envelope | {"choices": [{"delta": {}, "finish_reason": None}]}]
@@ -89,8 +124,12 @@ class ChatCompletionHandler(ConversationHandler):
             chunk.pop("usage", None)  # Clients expect usage in a last chunk by itself.
             chunk["choices"][0]["index"] = index
             chunk["created"] = self.created
+            self.custom_calls[index].translate(chunk["choices"][0])
         if token_fields:
             chunks[-1]["choices"][0] |= token_fields
+        if self.stream and chunks:
+            chunks[0] |= self.prompt_fields
+            self.prompt_fields = {}
         return chunks
 
     def usage(self) -> dict[str, Any]:
@@ -109,6 +148,7 @@ class ChatCompletionHandler(ConversationHandler):
             "object": "chat.completion",
             "choices": choices,
             "usage": self.usage(),
+            **self.prompt_fields,
         }
 
     def _token_fields(self, delta: Completion) -> dict[str, Any]:
@@ -120,7 +160,8 @@ class ChatCompletionHandler(ConversationHandler):
             content = []
             for token_id, logprobs in zip(delta.token_ids, delta.logprobs, strict=True):
                 entry = self._logprob_entry(token_id, logprobs.logprob)
-                entry["top_logprobs"] = [self._logprob_entry(*pair) for pair in logprobs.top]
+                top = logprobs.top[: self.request.top_logprobs]
+                entry["top_logprobs"] = [self._logprob_entry(*pair) for pair in top]
                 content.append(entry)
             fields["logprobs"] = {"content": content}
         return fields

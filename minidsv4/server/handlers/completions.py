@@ -11,6 +11,7 @@ from minidsv4.server.handlers.base import GenerationHandler
 from minidsv4.server.protocol import CompletionRequest
 from minidsv4.server.serialization import sse_event
 from minidsv4.server.served_model import ServedModel
+from minidsv4.server.structured_outputs import content_format
 from minidsv4.text.grammars import json_grammar
 from minidsv4.text.output_processor import OutputProcessor
 from minidsv4.text.tokenizer import MAX_TOKENS, as_prompt_list
@@ -20,14 +21,16 @@ MAX_CHOICES = 2048  # prompts times n
 
 def _sampling_params(request: CompletionRequest) -> SamplingParams:
     prompt_logprobs_from = None
-    if request.echo and request.logprobs is not None:
+    echoes_logprobs = request.echo and request.logprobs is not None
+    if echoes_logprobs or request.prompt_logprobs is not None:
         prompt_logprobs_from = request.prompt_logprobs_from or 1
     elif request.prompt_logprobs_from:
-        raise RequestError("prompt_logprobs_from needs echo and logprobs")
+        raise RequestError("prompt_logprobs_from needs echo and logprobs, or prompt_logprobs")
+    content = content_format(request)
     return request.to_sampling_params(
         max_tokens=request.max_output_tokens(),
-        grammar=json_grammar(request.response_schema()),
-        logprobs=request.logprobs,
+        grammar=f"start: {content.rule}" if content.rule else json_grammar(content.schema),
+        logprobs=request.engine_logprobs(request.logprobs),
         prompt_logprobs_from=prompt_logprobs_from,
     )
 
@@ -53,7 +56,7 @@ class CompletionHandler(GenerationHandler):
             num_tokens += len(prompts[-1])
             if num_tokens > MAX_TOKENS:
                 raise RequestError(f"the prompts exceed the limit of {MAX_TOKENS} tokens in all")
-        super().__init__(model, prompts, params, request.stream)
+        super().__init__(model, prompts, params, request.stream, request.return_engine_stats)
 
         spellings = {}
         if not request.skip_special_tokens:
@@ -66,6 +69,7 @@ class CompletionHandler(GenerationHandler):
         # For each choice: whether its prompt is yet to be echoed, and its next `text_offset`.
         self.echo_pending = [request.echo] * num_choices
         self.text_offsets = [0] * num_choices
+        self.started_choices: set[int] = set()
         self.envelope: dict[str, Any] = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
@@ -103,10 +107,16 @@ class CompletionHandler(GenerationHandler):
             "logprobs": None,
             "finish_reason": delta.finish_reason,
         }
-        if self.params.logprobs is not None:
+        if self.request.logprobs is not None:
             choice["logprobs"] = self._format_logprobs(index, token_ids, logprobs)
         if self.request.return_token_ids:
             choice["token_ids"] = delta.token_ids
+            if index not in self.started_choices:
+                choice["prompt_token_ids"] = delta.prompt_token_ids
+        self.started_choices.add(index)
+        num_top = self.request.prompt_logprobs
+        if num_top is not None:
+            choice["prompt_logprobs"] = self.format_prompt_logprobs(delta, num_top)
         return choice
 
     def _prompt_text(self, prompt_index: int) -> str:
@@ -136,7 +146,8 @@ class CompletionHandler(GenerationHandler):
     def _top_logprobs(self, chosen_id: int, logprobs: Logprobs) -> dict[str, float]:
         """The most likely tokens and the chosen one, by their text."""
         by_text: dict[str, float] = {}
-        for token_id, logprob in [*logprobs.top, (chosen_id, logprobs.logprob)]:
+        top = logprobs.top[: self.request.logprobs]
+        for token_id, logprob in [*top, (chosen_id, logprobs.logprob)]:
             # Parts of characters share one text. The first of them has the best logprob.
             by_text.setdefault(self.model.tokenizer.token_text(token_id), logprob)
         return by_text

@@ -33,17 +33,25 @@ class ConversationHandler(GenerationHandler):
         *,
         max_tokens: int | None,
         logprobs: int | None = None,
+        prompt_logprobs_from: int | None = None,
     ) -> None:
+        if max_tokens is not None:
+            # Agents send a constant. Only a prompt that leaves no room at all is refused.
+            room = model.limits.max_model_len - len(prompt.token_ids)
+            max_tokens = min(max_tokens, max(room, request.min_tokens, 1))
         stop_token_ids = list(request.stop_token_ids)
         if not request.ignore_eos:
             stop_token_ids += model.chat_format.stop_token_ids
         params = request.to_sampling_params(
             max_tokens=max_tokens,
             logprobs=logprobs,
+            prompt_logprobs_from=prompt_logprobs_from,
             grammar=prompt.grammar,
             stop_token_ids=stop_token_ids,
         )
-        super().__init__(model, [prompt.token_ids], params, request.stream)
+        super().__init__(
+            model, [prompt.token_ids], params, request.stream, request.return_engine_stats
+        )
         self.response_id = self.id_prefix + uuid.uuid4().hex
         self.created = int(time.time())
 

@@ -4,17 +4,56 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
+from minidsv4.server.handlers.content import read_content
 from minidsv4.server.handlers.conversation import ConversationHandler
-from minidsv4.server.handlers.tools import read_tools
-from minidsv4.server.protocol import MessagesRequest, schema_of_format
+from minidsv4.server.handlers.history import anthropic_history
+from minidsv4.server.handlers.tools import CallPolicy, read_tools
+from minidsv4.server.protocol import AnthropicToolChoice, CountTokensRequest, MessagesRequest
 from minidsv4.server.served_model import ServedModel
+from minidsv4.server.structured_outputs import content_format
+from minidsv4.text.chat_format import ChatPrompt
 from minidsv4.text.grammars import OutputConstraints
 
 
-def _thinking_budget(request: MessagesRequest) -> int | None:
+def _thinking_budget(request: CountTokensRequest) -> int | None:
     """None also for a budget that `max_tokens` already enforces, which then costs no grammar."""
     budget = request.thinking.budget_tokens if request.thinking else None
     return budget if budget and budget < request.max_tokens - 1 else None
+
+
+def _call_policy(choice: AnthropicToolChoice) -> CallPolicy:
+    if choice.type == "tool":
+        return CallPolicy("required", named_tool=choice.name)
+    return CallPolicy("required" if choice.type == "any" else choice.type)
+
+
+def build_messages_prompt(model: ServedModel, request: CountTokensRequest) -> ChatPrompt:
+    policy = _call_policy(request.tool_choice)
+    tools = read_tools(request.tools, policy, "messages")
+    content = content_format(request)
+    constraints = OutputConstraints(
+        schema=content.schema,
+        require_tool_call=policy.mode == "required",
+        named_tool=policy.named_tool,
+        single_tool_call=request.tool_choice.disable_parallel_tool_use,
+        strict_tools=frozenset(tools.strict_names),
+        thinking_budget=_thinking_budget(request),
+    )
+    thinking_fields: dict[str, Any] = {"thinking": True, "output_config": {"effort"}}
+    body = request.model_dump(include=thinking_fields, exclude_none=True)
+    body["system"] = read_content(request.system)
+    body["messages"] = anthropic_history(request.messages, tools.names)
+    body["tools"] = tools.definitions
+    body["tool_choice"] = {"type": "none" if policy.mode == "none" else "auto"}
+    # In this API, a last message by the assistant is always continued.
+    ends_with_assistant = bool(request.messages) and request.messages[-1].get("role") == "assistant"
+    return model.chat_format.build_prompt(
+        recipe.MessagesRequest,
+        body,
+        constraints,
+        continue_final_message=ends_with_assistant,
+        content_rule=content.rule,
+    )
 
 
 class MessagesHandler(ConversationHandler):
@@ -23,27 +62,12 @@ class MessagesHandler(ConversationHandler):
     recipe_response_class = recipe.MessagesResponse
 
     def __init__(self, model: ServedModel, request: MessagesRequest) -> None:
-        tools = read_tools(request.tools)
-        tool_choice = request.tool_choice
-        constraints = OutputConstraints(
-            schema=schema_of_format(request.output_config.format),
-            require_tool_call=tool_choice.type in ("any", "tool"),
-            named_tool=tool_choice.name if tool_choice.type == "tool" else None,
-            single_tool_call=tool_choice.disable_parallel_tool_use,
-            strict_tools=tools.strict_names,
-            thinking_budget=_thinking_budget(request),
-        )
-        conversation_fields: dict[str, Any] = {
-            "messages": True,
-            "system": True,
-            "thinking": True,
-            "output_config": {"effort"},
-        }
-        body = request.model_dump(include=conversation_fields, exclude_none=True)
-        body["tools"] = tools.definitions
-        body["tool_choice"] = {"type": "none" if tool_choice.type == "none" else "auto"}
-        # In this API, a last message by the assistant is always continued.
-        prompt = model.chat_format.build_prompt(
-            self.recipe_request_class, body, constraints, continue_final_message=True
-        )
+        prompt = build_messages_prompt(model, request)
         super().__init__(model, request, prompt, max_tokens=request.max_tokens)
+
+    def take_events(self, index: int) -> list[dict[str, Any]]:
+        events = super().take_events(index)
+        for event in events:
+            if "usage" in event:  # the full response, or the event that ends a stream's content
+                event["usage"] |= self.engine_stats()
+        return events
