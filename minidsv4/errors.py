@@ -15,7 +15,9 @@ class StartupError(Exception):
 class RequestError(ValueError):
     """One request is invalid; no other is affected."""
 
-    code: str | None = None  # OpenAI's, for the errors that clients handle by themselves
+    # For the errors that clients handle by themselves: OpenAI's code, and Anthropic's details.
+    code: str | None = None
+    details: dict[str, Any] | None = None
 
 
 class ContextLengthError(RequestError):

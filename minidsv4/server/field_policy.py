@@ -33,6 +33,7 @@ HINTS = {
     "cache_control",
     "prompt_cache_key",
     "prompt_cache_retention",
+    "prompt_cache_options",
     "prediction",
     # Style.
     "verbosity",
@@ -92,6 +93,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "lora_path": OFF,
     # Parts of the response.
     "audio": OFF,
+    "compaction": OFF,
+    "moderation": OFF,
     "modalities": (["text"], []),
     "response_format": ({"type": "text"},),
     "echo": OFF,

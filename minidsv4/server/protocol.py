@@ -382,6 +382,7 @@ class CountTokensRequest(GenerationRequest):
     thinking: ThinkingConfig | None = None
     output_config: AnthropicOutputConfig = AnthropicOutputConfig.model_construct()
     output_format: JsonObject | None = None  # the earlier name of `output_config.format`
+    thread: JsonObject | None = None  # always refused
     n: Literal[1] = 1
 
     def response_schema(self) -> JsonObject | None:

@@ -37,16 +37,17 @@ def error_body(error: Exception) -> dict[str, Any]:
     """One body that both OpenAI's and Anthropic's clients understand."""
     message = error.detail if isinstance(error, HTTPException) else str(error)
     error_type = ERROR_TYPES.get(error_status(error), "invalid_request_error")
-    code = error.code if isinstance(error, RequestError) else None
-    return {
-        "type": "error",
-        "error": {
-            "message": message[:MAX_MESSAGE_CHARS],
-            "type": error_type,
-            "param": None,
-            "code": code or error_type,
-        },
+    fields: dict[str, Any] = {
+        "message": message[:MAX_MESSAGE_CHARS],
+        "type": error_type,
+        "param": None,
+        "code": error_type,
     }
+    if isinstance(error, RequestError):
+        fields["code"] = error.code or error_type
+        if error.details:
+            fields["details"] = error.details
+    return {"type": "error", "error": fields}
 
 
 def error_response(error: Exception) -> Response:

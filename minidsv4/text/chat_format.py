@@ -177,6 +177,8 @@ class ChatFormat:
         # The library's getters return copies, so these are read once and passed along.
         conversation = request.conversation
         messages = conversation.messages
+        if not messages:  # The library drops an empty system message.
+            raise RequestError("messages: the conversation is empty")
         tools = conversation.tools
         parsing_options = request.parsing_options
         parsing_options.special_tokens = RECIPE_SPECIAL_TOKENS

@@ -132,8 +132,10 @@ CLIENTS = {
 def recording_refusals(app, refusals):
     async def wrapper(scope, receive, send):
         async def record(message):
-            if message.get("status", 200) >= 400:
-                refusals.append(f"{message['status']} {scope['path']}")
+            body = message.get("body", b"")
+            # Anthropic's SDK first asks for a thread, and goes on without one.
+            if body.startswith(b'{"type":"error"') and b"thread_unsupported_request" not in body:
+                refusals.append(f"{scope['path']} {body.decode()}")
             await send(message)
 
         await app(scope, receive, record)

@@ -37,6 +37,8 @@ OMITTED_TYPES = (
     "bash_code_execution_tool_result",
     "text_editor_code_execution_tool_result",
     "tool_search_tool_result",
+    "advisor_tool_result",
+    "mcp_tool_listing",
     "mcp_tool_use",
     "mcp_tool_result",
     "web_search_call",

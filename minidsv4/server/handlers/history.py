@@ -17,7 +17,7 @@ from minidsv4.server.handlers.content import (
     read_content,
     unreadable,
 )
-from minidsv4.server.handlers.custom_tools import arguments_of_input
+from minidsv4.server.handlers.custom_tools import ToolKey, arguments_of_input
 from minidsv4.server.protocol import JsonObject
 
 NO_RESULT = "[This call returned no result.]"
@@ -160,7 +160,9 @@ def _chat_call(call: Any) -> Any:
     return {"id": call.get("id"), "type": "function", "function": function}
 
 
-def responses_history(items: list[JsonObject]) -> list[JsonObject]:
+def responses_history(
+    items: list[JsonObject], custom_tools: Collection[ToolKey]
+) -> list[JsonObject]:
     """The `input` of the Responses API."""
     sorter = _Turns()
     for item in items:
@@ -170,7 +172,8 @@ def responses_history(items: list[JsonObject]) -> list[JsonObject]:
             continue
         log_unread_fields("input", item, RESPONSES_ITEM_FIELDS)
         if item_type in RESPONSES_CALL_TYPES:
-            sorter.add_calls(_responses_call(item), [item.get("call_id")], parallel=True)
+            call = _responses_call(item, custom_tools)
+            sorter.add_calls(call, [item.get("call_id")], parallel=True)
         elif item_type in RESPONSES_RESULT_TYPES:
             output = read_content(item.get("output"), text_type="input_text", in_tool_result=True)
             sorter.add_result(item | {"output": output}, item.get("call_id"))
@@ -192,9 +195,13 @@ def responses_history(items: list[JsonObject]) -> list[JsonObject]:
     return history
 
 
-def _responses_call(item: JsonObject) -> JsonObject:
+def _responses_call(item: JsonObject, custom_tools: Collection[ToolKey]) -> JsonObject:
     match item:
-        case {"type": "custom_tool_call", "input": str(text)}:
+        # deepseek-recipe reads a custom call, but would lose its namespace.
+        case {"namespace": str(namespace), "name": str(name), "input": str(text)} if (
+            namespace,
+            name,
+        ) in custom_tools:
             return item | {"type": "function_call", "arguments": arguments_of_input(text)}
         case {"type": "function_call"}:
             return item | {"arguments": _arguments_text(item.get("arguments"))}
@@ -220,7 +227,7 @@ def anthropic_history(messages: list[JsonObject], tool_names: Collection[str]) -
             continue
         for block in tool_blocks:
             sorter.add_result(_anthropic_result(block, tool_names), block.get("tool_use_id"))
-        if other_blocks:
+        if other_blocks or message.get("role") == "system":
             sorter.add_message(message | {"content": other_blocks}, by_assistant)
     history = []
     for turn in sorter.turns:

@@ -4,6 +4,7 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
+from minidsv4.errors import RequestError
 from minidsv4.server.handlers.content import read_content
 from minidsv4.server.handlers.conversation import ConversationHandler
 from minidsv4.server.handlers.history import anthropic_history
@@ -28,6 +29,11 @@ def _call_policy(choice: AnthropicToolChoice) -> CallPolicy:
 
 
 def build_messages_prompt(model: ServedModel, request: CountTokensRequest) -> ChatPrompt:
+    if request.thread is not None:
+        error = RequestError("thread: this field is not supported; send the whole conversation")
+        # Anthropic's SDK asks for a thread by default. On this answer, it goes on without one.
+        error.details = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
+        raise error
     policy = _call_policy(request.tool_choice)
     tools = read_tools(request.tools, policy, "messages")
     content = content_format(request)

@@ -59,7 +59,7 @@ def build_responses_prompt(
     )
     effort = request.effort()
     body = {
-        "input": responses_history(items),
+        "input": responses_history(items, tools.custom),
         "instructions": request.instructions,
         "reasoning": None if effort is None else {"effort": effort},
         "tools": tools.definitions,

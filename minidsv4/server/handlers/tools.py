@@ -136,7 +136,9 @@ class _ToolReader:
         if self._protocol == "messages":
             # Here `custom` is an ordinary tool, for which deepseek-recipe wants no type.
             tool = tool | {"input_schema": tool.get("input_schema") or {}}
-            return self._read_function(tool | {"type": None} if is_custom else tool)
+            if is_custom:
+                del tool["type"]
+            return self._read_function(tool)
 
         nested = tool.get("custom" if is_custom else "function")
         definition = nested if self._protocol == "chat" and isinstance(nested, dict) else tool
@@ -150,7 +152,7 @@ class _ToolReader:
         if self._protocol == "responses":
             return self._read_function(tool | definition)
         log_unread_fields("tools.function", definition, TOOL_FIELDS)
-        return tool | {"function": self._read_function(definition)}
+        return self._read_function(tool | {"function": self._read_function(definition)})
 
     def _read_function(self, function: JsonObject) -> JsonObject:
         function = dict(function)
