@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 import resource
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from minidsv4.server.handlers import base
 COSTLY = {"type": "object", "patternProperties": {f"^{index}_": {} for index in range(220)}}
 PARAMETERS = {"type": "object", "properties": {"text": COSTLY}, "required": ["text"]}
 FUNCTION = {"name": "f", "parameters": PARAMETERS}
+COSTLY_GRAMMAR = f"start: %json {json.dumps(COSTLY)}"
 FORMAT = {"type": "json_schema", "name": "costly", "schema": COSTLY}
 
 
@@ -89,8 +91,9 @@ def test_the_descriptor_limit_is_raised(guarded):
         ),
         ("/v1/responses", {"input": "a", "text": {"format": FORMAT}, "stream": True}),
         ("/v1/messages", {"messages": HELLO, "max_tokens": 1, "output_config": {"format": FORMAT}}),
+        ("/v1/completions", {"prompt": "a", "structured_outputs": {"grammar": COSTLY_GRAMMAR}}),
     ],
-    ids=["strict tool", "forced call", "responses", "messages"],
+    ids=["strict tool", "forced call", "responses", "messages", "structured outputs"],
 )
 def test_a_costly_grammar_is_refused_however_it_arrives(guarded, path, body):
     response = guarded.http.post(path, json=body)

@@ -219,7 +219,7 @@ def test_responses(client):
     assert 0 < whole.usage.output_tokens_details.reasoning_tokens < whole.usage.output_tokens
     assert text == whole.output_text and isinstance(whole.output_parsed, Answer)
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        client.responses.create(**fields, previous_response_id=whole.id)
+        client.responses.create(**fields, previous_response_id="resp_unknown")
 
 
 def test_responses_call_a_tool_and_take_its_output(client):

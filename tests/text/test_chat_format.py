@@ -240,3 +240,33 @@ def test_a_prompt_has_the_ids_that_deepseeks_library_gives(chat_format, repeats)
     prompt = build_prompt(roomy, messages=messages, tools=TOOLS)
     encoding = chat_format.encoding.with_tokenizer(RECIPE_TOKENIZER)
     assert prompt.token_ids == encoding.encode(prompt.request.conversation)
+
+
+@both_versions
+def test_kept_reasoning_stands_as_deepseeks_library_writes_it_beside_tools(chat_format):
+    turns = [
+        {"role": "assistant", "content": f"Answer {turn}.", "reasoning_content": reasoning}
+        for turn, reasoning in enumerate(["First </think>.", "", "Third."])
+    ]
+    body = {"messages": [*HELLO, turns[0], *HELLO, turns[1], turns[2], *HELLO]}
+    kept = chat_format.build_prompt(
+        recipe.ChatCompletionRequest,
+        body,
+        OutputConstraints(),
+        template_kwargs={"drop_thinking": False},
+    ).token_ids
+    beside_tools = build_prompt(chat_format, **body, tools=TOOLS).token_ids
+    user = chat_format.tokenizer.backend.token_to_id("<｜User｜>")
+    assert kept[kept.index(user) :] == beside_tools[beside_tools.index(user) :]
+
+
+def test_a_chat_template_without_its_generation_prompt():
+    chat_format = ChatFormat(Tokenizer(EngineOptions(model=SMOLLM)), "llama", 8192)
+    prompt = chat_format.build_prompt(
+        recipe.ChatCompletionRequest,
+        {"messages": HELLO},
+        OutputConstraints(),
+        add_generation_prompt=False,
+    )
+    oracle = AutoTokenizer.from_pretrained(SMOLLM)
+    assert prompt.token_ids == oracle.apply_chat_template(HELLO)["input_ids"]
