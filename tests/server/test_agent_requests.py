@@ -135,6 +135,7 @@ def test_the_log_keeps_names_as_text_and_its_memory_is_bounded(front, caplog):
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf"}}
+UNANSWERED_CALLS = [{"type": "function_call", "call_id": str(index)} for index in range(1025)]
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 
@@ -155,6 +156,8 @@ SEARCH = {"type": "web_search_20250305", "name": "web_search"}
         (RESPONSES, {"tool_choice": {"type": "web_search"}}, "hosted tool 'web_search'"),
         (RESPONSES, {"tools": [{"type": "mcp"}], "tool_choice": "required"}, "hosted tool 'mcp'"),
         (RESPONSES, {"input": [{"type": "hologram"}]}, "hologram"),
+        (RESPONSES, {"tools": [{"type": "custom", "name": "a"}] * 1025}, "limit of 1024"),
+        (RESPONSES, {"input": UNANSWERED_CALLS}, "limit of 1024"),
         (
             MESSAGES,
             {"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}},

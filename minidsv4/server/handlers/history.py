@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from minidsv4.errors import RequestError
 from minidsv4.server.field_policy import log_ignored, log_unread_fields
 from minidsv4.server.handlers.content import (
     OMITTED_TYPES,
@@ -21,6 +22,7 @@ from minidsv4.server.handlers.custom_tools import ToolKey, arguments_of_input
 from minidsv4.server.protocol import JsonObject
 
 NO_RESULT = "[This call returned no result.]"
+MAX_UNANSWERED_CALLS = 1024  # Each makes the history larger than its body.
 CHAT_MESSAGE_FIELDS = (
     "role",
     "content",
@@ -59,28 +61,28 @@ class _Turn:
     unanswered_ids: dict[str, None] = field(default_factory=dict)  # an ordered set
 
 
-class _Turns:
+class _TurnSorter:
     """Sorts a history into turns, in linear time."""
 
     def __init__(self) -> None:
-        self.turns: list[_Turn] = []
+        self._turns: list[_Turn] = []
         self._by_call_id: dict[str, _Turn] = {}
 
     @property
     def _awaits_results(self) -> bool:
-        return bool(self.turns and self.turns[-1].unanswered_ids)
+        return bool(self._turns and self._turns[-1].unanswered_ids)
 
     def add_message(self, item: JsonObject, by_assistant: bool) -> None:
-        if by_assistant and self._awaits_results and not self.turns[-1].results:
-            self.turns[-1].items.append(item)  # It was said with the calls, and goes before them.
+        if by_assistant and self._awaits_results and not self._turns[-1].results:
+            self._turns[-1].items.append(item)  # It was said with the calls, and goes before them.
         else:
-            self.turns.append(_Turn(items=[item]))
+            self._turns.append(_Turn(items=[item]))
 
     def add_calls(self, item: JsonObject, call_ids: list[Any], parallel: bool = False) -> None:
         """With `parallel`, the calls join those that still await their results."""
         if not (parallel and self._awaits_results):
-            self.turns.append(_Turn())
-        turn = self.turns[-1]
+            self._turns.append(_Turn())
+        turn = self._turns[-1]
         turn.calls.append(item)
         for call_id in call_ids:
             if isinstance(call_id, str):
@@ -90,10 +92,17 @@ class _Turns:
     def add_result(self, item: JsonObject, call_id: Any) -> None:
         turn = self._by_call_id.pop(call_id, None) if isinstance(call_id, str) else None
         if turn is None:
-            self.turns.append(_Turn(results=[item]))  # deepseek-recipe will name its id.
+            self._turns.append(_Turn(results=[item]))  # deepseek-recipe will name its id.
             return
         del turn.unanswered_ids[call_id]
         turn.results.append(item)
+
+    def finish(self) -> list[_Turn]:
+        if sum(len(turn.unanswered_ids) for turn in self._turns) > MAX_UNANSWERED_CALLS:
+            raise RequestError(
+                f"the tool calls without a result exceed the limit of {MAX_UNANSWERED_CALLS}"
+            )
+        return self._turns
 
 
 def _arguments_text(arguments: Any) -> Any:
@@ -109,7 +118,7 @@ def _type_of(part: Any) -> Any:
 
 def chat_history(messages: list[JsonObject]) -> list[JsonObject]:
     """The `messages` of Chat Completions."""
-    sorter = _Turns()
+    sorter = _TurnSorter()
     for message in map(_chat_message, messages):
         calls = message.get("tool_calls")
         if message.get("role") == "tool":
@@ -119,7 +128,7 @@ def chat_history(messages: list[JsonObject]) -> list[JsonObject]:
         else:
             sorter.add_message(message, by_assistant=message.get("role") == "assistant")
     history = []
-    for turn in sorter.turns:
+    for turn in sorter.finish():
         history += turn.items + turn.calls + turn.results
         for call_id in turn.unanswered_ids:
             history.append({"role": "tool", "tool_call_id": call_id, "content": NO_RESULT})
@@ -164,7 +173,7 @@ def responses_history(
     items: list[JsonObject], custom_tools: Collection[ToolKey]
 ) -> list[JsonObject]:
     """The `input` of the Responses API."""
-    sorter = _Turns()
+    sorter = _TurnSorter()
     for item in items:
         item_type = item.get("type") or "message"
         if item_type in OMITTED_TYPES:
@@ -186,7 +195,7 @@ def responses_history(
         else:
             raise unreadable(item_type)
     history = []
-    for turn in sorter.turns:
+    for turn in sorter.finish():
         history += turn.items + turn.calls + turn.results
         for call_id in turn.unanswered_ids:
             history.append(
@@ -210,7 +219,7 @@ def _responses_call(item: JsonObject, custom_tools: Collection[ToolKey]) -> Json
 
 def anthropic_history(messages: list[JsonObject], tool_names: Collection[str]) -> list[JsonObject]:
     """The `messages` of Anthropic's API, in which calls and results are blocks of a message."""
-    sorter = _Turns()
+    sorter = _TurnSorter()
     for message in messages:
         log_unread_fields("messages", message, ("role", "content"))
         blocks = read_content(message.get("content"))
@@ -230,7 +239,7 @@ def anthropic_history(messages: list[JsonObject], tool_names: Collection[str]) -
         if other_blocks or message.get("role") == "system":
             sorter.add_message(message | {"content": other_blocks}, by_assistant)
     history = []
-    for turn in sorter.turns:
+    for turn in sorter.finish():
         history += turn.items + turn.calls
         results = turn.results + [
             {"type": "tool_result", "tool_use_id": call_id, "content": NO_RESULT}

@@ -12,6 +12,7 @@ Protocol = Literal["chat", "responses", "messages"]
 
 # A tool of any other type is run or defined by a hosted service, and the model is not shown it.
 CLIENT_TOOL_TYPES = (None, "function", "custom", "namespace")
+MAX_CUSTOM_TOOLS = 1024  # Each grows into a function with a schema.
 TOOL_FIELDS = (
     "type",
     "name",
@@ -108,6 +109,7 @@ class _ToolReader:
         self._protocol = protocol
         self._allowed_names = allowed_names
         self._can_defer = can_defer
+        self._num_custom_tools = 0
 
     def read_list(self, tools: list[Any], namespace: str | None) -> list[Any]:
         definitions = []
@@ -147,6 +149,9 @@ class _ToolReader:
         is_built_in = self._protocol == "responses" and is_apply_patch
         if is_custom and not is_built_in:
             self.tools.custom.add((namespace, _name_of(tool)))
+            self._num_custom_tools += 1
+            if self._num_custom_tools > MAX_CUSTOM_TOOLS:
+                raise RequestError(f"the custom tools exceed the limit of {MAX_CUSTOM_TOOLS}")
             definition = function_of_custom_tool(definition)
             tool = {"type": "function"}
         if self._protocol == "responses":
