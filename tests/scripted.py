@@ -14,7 +14,7 @@ from serving import EOS, SMALL, until
 from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.outputs import Limits, Output
 from minidsv4.server import ipc
-from minidsv4.server.app import create_app
+from minidsv4.server.app import create_app, with_middleware
 from minidsv4.server.engine_client import RequestGroup
 from minidsv4.server.metrics import Metrics
 from minidsv4.server.options import ServerOptions
@@ -97,7 +97,8 @@ def scripted_app(max_model_len=4096, **options):
         sampling_defaults={},
         strict_requests=engine.options.strict_requests,
     )
-    return create_app(model, engine, Metrics(engine)), engine
+    app = create_app(model, engine, Metrics(engine, model.name))
+    return with_middleware(app, engine.options), engine
 
 
 @contextlib.contextmanager
