@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from minidsv4.errors import RequestError
+from minidsv4.server.bounded_json import parse_json
 from minidsv4.server.protocol import JsonObject, ResponsesRequest
-from minidsv4.server.request_body import parse_json
 from minidsv4.server.serialization import dump_json
 
 MAX_BYTES = 256 << 20

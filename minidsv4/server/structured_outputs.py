@@ -9,8 +9,8 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from minidsv4.configs.sampling import MAX_GRAMMAR_LENGTH
 from minidsv4.errors import RequestError
+from minidsv4.server.bounded_json import parse_json
 from minidsv4.server.protocol import ApiRequest, GenerationRequest, JsonObject
-from minidsv4.server.request_body import parse_json
 
 # GBNF is translated in Python, outside the limits of the grammars' processes.
 MAX_GBNF_CHARS = 1 << 13

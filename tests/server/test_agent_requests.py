@@ -12,7 +12,7 @@ import pytest
 from scripted import call, calls, listening, scripted_app
 from serving import HELLO, events
 
-from minidsv4.server import body_lanes, field_policy, request_body
+from minidsv4.server import body_lanes, bounded_json, field_policy
 from minidsv4.server.handlers.history import NO_RESULT
 from minidsv4.server.response_store import ENTRY_OVERHEAD_BYTES, ResponseStore
 
@@ -390,7 +390,7 @@ def test_what_a_request_refers_to_counts_as_its_body(front, monkeypatch):
     item = front.post(RESPONSES)["output"][-1]
     references = [{"id": item["id"]}] * (body_lanes.LANES[-1].max_body_bytes // 1500)
     assert front.send(RESPONSES, {"input": references}).status_code == 413
-    monkeypatch.setattr(request_body, "MAX_STRUCTURES", 100)
+    monkeypatch.setattr(bounded_json, "MAX_STRUCTURES", 100)
     assert "limit of 100" in front.refusal(RESPONSES, input=references[:20])["message"]
 
 

@@ -5,78 +5,12 @@ from typing import Any
 import deepseek_recipe as recipe
 
 from minidsv4.errors import RequestError
-from minidsv4.server.field_policy import ignore_or_refuse
+from minidsv4.server.handlers.chat_prompt import build_chat_prompt
 from minidsv4.server.handlers.conversation import ConversationHandler
 from minidsv4.server.handlers.custom_tools import ChatCustomCalls
-from minidsv4.server.handlers.history import chat_history
-from minidsv4.server.handlers.tools import Tools, call_policy, read_tools
 from minidsv4.server.protocol import ChatCompletionRequest
 from minidsv4.server.served_model import ServedModel
-from minidsv4.server.structured_outputs import content_format
-from minidsv4.text.chat_format import ChatPrompt
-from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.output_processor import Completion
-
-# The names under which clients switch thinking in `chat_template_kwargs`.
-THINKING_SWITCHES = ("thinking", "enable_thinking")
-
-
-def _template_kwargs(model: ServedModel, request: ChatCompletionRequest) -> dict[str, Any]:
-    """Those of `chat_template_kwargs` that the model's format reads."""
-    known_names = model.chat_format.template_kwarg_names
-    if known_names is None:
-        return request.chat_template_kwargs
-    template_kwargs: dict[str, Any] = {}
-    for name, value in request.chat_template_kwargs.items():
-        if name == "effort":
-            template_kwargs.setdefault("reasoning_effort", value)
-        elif name in known_names:
-            template_kwargs[name] = value
-        elif name not in THINKING_SWITCHES:
-            ignore_or_refuse(
-                name,
-                value,
-                location="chat_template_kwargs",
-                guarded_names=(*known_names, *THINKING_SWITCHES),
-                strict=model.strict_requests,
-            )
-    return template_kwargs
-
-
-def build_chat_prompt(
-    model: ServedModel, request: ChatCompletionRequest
-) -> tuple[ChatPrompt, Tools]:
-    policy = call_policy(request.tool_choice)
-    tools = read_tools(request.tools, policy, "chat")
-    content = content_format(request)
-    constraints = OutputConstraints(
-        schema=content.schema,
-        require_tool_call=policy.mode == "required",
-        named_tool=policy.named_tool,
-        single_tool_call=not request.parallel_tool_calls,
-        strict_tools=frozenset(tools.strict_names),
-        thinking_budget=request.thinking.budget_tokens if request.thinking else None,
-    )
-
-    body = request.model_dump(include={"thinking"}, exclude_none=True)
-    body["reasoning_effort"] = request.effort()
-    for switch in THINKING_SWITCHES:
-        if model.chat_format.supports_thinking and switch in request.chat_template_kwargs:
-            enabled = request.chat_template_kwargs[switch]
-            body["thinking"] = {"type": "enabled" if enabled else "disabled"}
-    body["messages"] = chat_history(request.messages)
-    body["tools"] = tools.definitions
-    body["tool_choice"] = "none" if policy.mode == "none" else "auto"  # The grammar forces calls.
-    prompt = model.chat_format.build_prompt(
-        recipe.ChatCompletionRequest,
-        body,
-        constraints,
-        continue_final_message=request.continue_final_message,
-        add_generation_prompt=request.add_generation_prompt is not False,
-        template_kwargs=_template_kwargs(model, request),
-        content_rule=content.rule,
-    )
-    return prompt, tools
 
 
 class ChatCompletionHandler(ConversationHandler):
@@ -87,7 +21,7 @@ class ChatCompletionHandler(ConversationHandler):
     def __init__(self, model: ServedModel, request: ChatCompletionRequest) -> None:
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs")
-        prompt, tools = build_chat_prompt(model, request)
+        prompt, tools = build_chat_prompt(model.chat_format, request, strict=model.strict_requests)
         super().__init__(
             model,
             request,

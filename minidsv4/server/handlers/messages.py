@@ -42,7 +42,7 @@ def build_messages_prompt(model: ServedModel, request: CountTokensRequest) -> Ch
         require_tool_call=policy.mode == "required",
         named_tool=policy.named_tool,
         single_tool_call=request.tool_choice.disable_parallel_tool_use,
-        strict_tools=frozenset(tools.strict_names),
+        strict_tools=tools.strict_names,
         thinking_budget=_thinking_budget(request),
     )
     thinking_fields: dict[str, Any] = {"thinking": True, "output_config": {"effort"}}

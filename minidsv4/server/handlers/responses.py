@@ -55,7 +55,7 @@ def build_responses_prompt(
         require_tool_call=policy.mode == "required",
         named_tool=policy.named_tool,
         single_tool_call=not request.parallel_tool_calls,
-        strict_tools=frozenset(tools.strict_names | strict_in_namespaces),
+        strict_tools=tools.strict_names | strict_in_namespaces,
     )
     effort = request.effort()
     body = {

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from minidsv4.errors import RequestError
-from minidsv4.server.handlers.chat_completions import build_chat_prompt
+from minidsv4.server.handlers.chat_prompt import build_chat_prompt
 from minidsv4.server.handlers.messages import build_messages_prompt
 from minidsv4.server.handlers.responses import build_responses_prompt
 from minidsv4.server.protocol import (
@@ -37,7 +37,8 @@ def count_responses_tokens(
 
 def tokenize(model: ServedModel, request: TokenizeRequest) -> bytes:
     if request.prompt is None:
-        prompt, _ = build_chat_prompt(_without_context_limit(model), request)
+        chat_format = _without_context_limit(model).chat_format
+        prompt, _ = build_chat_prompt(chat_format, request, strict=model.strict_requests)
         tokens = prompt.token_ids
     else:
         tokens = model.tokenizer.encode(request.prompt, request.add_special_tokens)

@@ -1,6 +1,6 @@
 """Prepares a request's tools and its `tool_choice` for deepseek-recipe and the grammar."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from minidsv4.errors import RequestError
@@ -38,6 +38,9 @@ class CallPolicy:
     allowed_names: frozenset[str] | None = None  # None allows all
 
 
+ANY_OR_NO_CALL = CallPolicy("auto")
+
+
 def call_policy(choice: Literal["auto", "none", "required"] | ToolChoice) -> CallPolicy:
     """From the `tool_choice` of Chat Completions or the Responses API."""
     if isinstance(choice, str):
@@ -71,41 +74,51 @@ def _name_of(tool: JsonObject) -> str:
     return str((nested if isinstance(nested, dict) else tool).get("name"))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tools:
     # These lack `strict`, under which deepseek-recipe would drop keywords of a schema.
-    definitions: list[JsonObject] = field(default_factory=list)
-    names: set[str] = field(default_factory=set)
-    strict_names: set[str] = field(default_factory=set)  # the tools that had `strict`
-    custom: set[ToolKey] = field(default_factory=set)  # those whose calls must be translated
+    definitions: list[JsonObject]
+    names: frozenset[str]
+    strict_names: frozenset[str]  # the tools that had `strict`
+    custom: frozenset[ToolKey]  # those whose calls must be translated
 
 
-def read_tools(tools: list[JsonObject], policy: CallPolicy, protocol: Protocol) -> Tools:
+def read_tools(
+    tools: list[JsonObject], policy: CallPolicy = ANY_OR_NO_CALL, protocol: Protocol = "chat"
+) -> Tools:
     """The tools that the model is shown."""
     hosted = [tool for tool in tools if is_hosted(tool)]
     # Without the hosted search, the model could never find a deferred tool.
     can_defer = not any(str(tool["type"]).startswith("tool_search") for tool in hosted)
     can_defer &= not all(tool.get("defer_loading") or is_hosted(tool) for tool in tools)
     reader = _ToolReader(protocol, policy.allowed_names, can_defer)
-    result = reader.tools
-    result.definitions = reader.read_list(tools, namespace=None)
+    definitions = reader.read_list(tools, namespace=None)
 
-    if policy.mode == "required" and policy.named_tool not in result.names:
+    if policy.mode == "required" and policy.named_tool not in reader.names:
         for tool in hosted:
-            is_only_choice = policy.named_tool is None and not result.definitions
+            is_only_choice = policy.named_tool is None and not definitions
             if is_only_choice or policy.named_tool == _name_of(tool):
                 raise _hosted_tool_forced(str(tool.get("name") or tool["type"]))
-    missing = (policy.allowed_names or frozenset()) - result.names
+    missing = (policy.allowed_names or frozenset()) - reader.names
     if missing:
         raise RequestError(f"tool_choice allows {min(missing)[:100]}, which is not among the tools")
-    return result
+    return Tools(
+        definitions=definitions,
+        names=frozenset(reader.names),
+        strict_names=frozenset(reader.strict_names),
+        custom=frozenset(reader.custom),
+    )
 
 
 class _ToolReader:
+    """Rewrites the definitions, and collects the names that it meets."""
+
     def __init__(
         self, protocol: Protocol, allowed_names: frozenset[str] | None, can_defer: bool
     ) -> None:
-        self.tools = Tools()
+        self.names: set[str] = set()
+        self.strict_names: set[str] = set()
+        self.custom: set[ToolKey] = set()
         self._protocol = protocol
         self._allowed_names = allowed_names
         self._can_defer = can_defer
@@ -119,12 +132,12 @@ class _ToolReader:
             elif is_hosted(tool):
                 log_ignored(f"tools of type {tool['type']}")
             elif tool.get("type") == "namespace" and isinstance(tool.get("tools"), list):
-                self.tools.names.add(_name_of(tool))
+                self.names.add(_name_of(tool))
                 members = self.read_list(tool["tools"], namespace=_name_of(tool))
                 if members or not tool["tools"]:
                     definitions.append(tool | {"tools": members})
             elif self._is_allowed(_name_of(tool), namespace):
-                self.tools.names.add(_name_of(tool))
+                self.names.add(_name_of(tool))
                 definitions.append(self._read_tool(tool, namespace))
         return definitions
 
@@ -148,7 +161,7 @@ class _ToolReader:
         is_apply_patch = namespace is None and tool.get("name") == "apply_patch"
         is_built_in = self._protocol == "responses" and is_apply_patch
         if is_custom and not is_built_in:
-            self.tools.custom.add((namespace, _name_of(tool)))
+            self.custom.add((namespace, _name_of(tool)))
             self._num_custom_tools += 1
             if self._num_custom_tools > MAX_CUSTOM_TOOLS:
                 raise RequestError(f"the custom tools exceed the limit of {MAX_CUSTOM_TOOLS}")
@@ -162,7 +175,7 @@ class _ToolReader:
     def _read_function(self, function: JsonObject) -> JsonObject:
         function = dict(function)
         if function.pop("strict", False):
-            self.tools.strict_names.add(str(function.get("name")))
+            self.strict_names.add(str(function.get("name")))
         if not self._can_defer and self._protocol == "messages":
             function.pop("defer_loading", None)
         for key in ("parameters", "input_schema"):
