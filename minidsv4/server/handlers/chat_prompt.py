@@ -1,4 +1,4 @@
-"""The prompt of a Chat Completions request. This imports no HTTP package, for the library's sake."""
+"""The prompt of a Chat Completions request. It needs no HTTP package."""
 
 from typing import Any
 
