@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from minidsv4.configs.deepseek_v4 import DeepseekV4Config
 from minidsv4.configs.deepseek_v41 import DeepseekV41Config
-from minidsv4.configs.hub import CONFIG_FILES, locate
+from minidsv4.configs.hub import CONFIG_FILES, SMALL_FILES, locate
 from minidsv4.configs.llama import GptOssConfig, LlamaConfig
 from minidsv4.configs.model import ModelConfig, section
 from minidsv4.configs.options import EngineOptions
@@ -58,6 +58,34 @@ def load_config(folder: Path) -> ModelConfig:
         raise StartupError(f"{path}: {one_line(error)}") from None
 
 
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """The tokenizer's settings, which older checkpoints spread over two files."""
+    settings: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (folder / name).exists():
+            settings |= read_json(folder / name)
+    return settings
+
+
+def named_token(tokenizer_config: dict[str, Any], name: str) -> str | None:
+    """The spelling of a token such as `eos_token`."""
+    token = tokenizer_config.get(name)
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _with_tokenizer_eos(config: ModelConfig, folder: Path) -> ModelConfig:
+    """Add the tokenizer's end token. Many chat models name the end of a turn nowhere else."""
+    eos_token = named_token(read_tokenizer_config(folder), "eos_token")
+    path = folder / "tokenizer.json"
+    if eos_token is None or not path.exists():
+        return config
+    for added in read_json(path).get("added_tokens", []):
+        is_new = added["id"] not in config.eos_token_id and added["id"] < config.vocab_size
+        if added["content"] == eos_token and is_new:
+            return config.model_copy(update={"eos_token_id": [*config.eos_token_id, added["id"]]})
+    return config
+
+
 def checked_config(options: EngineOptions) -> ModelConfig:
     """The model's config, if the options suit it. This downloads nothing large."""
     config = load_config(locate(options.model, CONFIG_FILES))
@@ -84,4 +112,4 @@ def checked_config(options: EngineOptions) -> ModelConfig:
             f"--tensor-parallel-size {options.tensor_parallel_size} does not divide the model; "
             f"these do: {valid_sizes}"
         )
-    return config
+    return _with_tokenizer_eos(config, locate(options.tokenizer or options.model, SMALL_FILES))

@@ -22,7 +22,9 @@ from minidsv4.text.harmony_grammar import harmony_grammar
 from minidsv4.text.harmony_parser import HarmonyParser
 from minidsv4.text.harmony_prompt import reasoning_effort, render_harmony_prompt
 from minidsv4.text.json_size import measure_json
+from minidsv4.text.template_format import TemplateFormat
 from minidsv4.text.tokenizer import MAX_CHARACTERS, Tokenizer
+from minidsv4.text.tool_calls import ToolParser
 
 # deepseek-recipe refuses names that it does not know, and reads a request alike for those it does.
 RECIPE_MODEL_NAME = "DeepSeek-V4.1-Flash"
@@ -46,7 +48,8 @@ class ChatPrompt:
     token_ids: list[int]
     grammar: str | None
     parsing_options: recipe.ParsingOptions
-    harmony_parser: HarmonyParser | None = None  # in its state at the end of the prompt
+    tool_parser: ToolParser | None = None  # as at the prompt's end; None in DeepSeek's format
+    strips_leading_space: bool = False  # SentencePiece's, before a message's first word
 
 
 def _check_size(body: dict[str, Any]) -> None:
@@ -126,6 +129,10 @@ class ChatFormat:
             self.stop_token_ids = [
                 _token_id(tokenizer, token) for token in markup.HARMONY_STOP_TOKENS
             ]
+        elif self.template:
+            self._template_format = TemplateFormat(self.template)
+            self.markup_spellings = self._template_format.markup_spellings
+            self.stop_token_ids = self._template_format.stop_token_ids
 
     def build_prompt(
         self,
@@ -184,14 +191,28 @@ class ChatFormat:
             return ChatPrompt(request, token_ids, grammar, parsing_options, harmony_parser)
 
         if self.template:
-            token_ids = self._encode_plain(self.template, conversation, messages, template_kwargs)
+            plain = self._template_format.build(
+                self.template,
+                conversation,
+                messages,
+                constraints,
+                template_kwargs,
+                self.max_model_len,
+            )
             parsing_options.thinking_initial_stage = CONTINUE_CONTENT
-        elif template_kwargs:
+            return ChatPrompt(
+                request,
+                plain.token_ids,
+                plain.grammar,
+                parsing_options,
+                tool_parser=plain.tool_parser,
+                strips_leading_space=self.tokenizer.adds_leading_space and not messages[-1].prefix,
+            )
+
+        if template_kwargs:
             name = next(iter(template_kwargs))
             raise RequestError(f"chat_template_kwargs: {name} is not supported")
-        else:
-            token_ids = self._encode_deepseek(conversation, messages, constraints.schema)
-        # Without tools and thinking, this grammar has no markup, and so suits a plain template too.
+        token_ids = self._encode_deepseek(conversation, messages, constraints.schema)
         grammar = deepseek_grammar(
             constraints,
             tools,
@@ -200,25 +221,6 @@ class ChatFormat:
             tags=self._dsml_tags,
         )
         return ChatPrompt(request, token_ids, grammar, parsing_options)
-
-    def _encode_plain(
-        self,
-        template: ChatTemplate,
-        conversation: recipe.Conversation,
-        messages: list[recipe.Message],
-        template_kwargs: dict[str, Any],
-    ) -> list[int]:
-        has_tool_calls = any(message.tool_calls for message in messages)
-        if conversation.tools or conversation.thinking_mode or has_tool_calls:
-            raise RequestError(
-                "tools and thinking are supported for DeepSeek and gpt-oss models only"
-            )
-        text = template.render(
-            [{"role": message.role, "content": message.content} for message in messages],
-            continue_final_message=messages[-1].prefix,
-            template_kwargs=template_kwargs,
-        )
-        return template.encode(text, self.max_model_len)
 
     def _encode_deepseek(
         self,

@@ -25,6 +25,7 @@ from minidsv4.text.grammars import (
     thinking_and_content_rules,
 )
 from minidsv4.text.markup import DsmlTags
+from minidsv4.text.schema_patterns import PatternFilter
 
 # The keywords of a JSON schema that constrain nothing.
 ANNOTATIONS = {
@@ -77,6 +78,7 @@ class _CallRules:
         self.tags = tags
         self.parameter_end = f'dsml "{tags.parameter}>\\n"'
         self.num_schema_chars = 0
+        self.pattern_filter = PatternFilter()
         any_name = f'/{tags.parameter} name="[^"<>\\n]+/'
         self.rules = [
             f'any_parameter: "<" dsml {any_name} (any_text | any_json) {self.parameter_end}',
@@ -97,9 +99,10 @@ class _CallRules:
     def _parameters(self, tool: ToolDefinition) -> str:
         """A call is held to its tool's schema if the tool is strict or the call is forced."""
         strict = tool.name in self.constraints.strict_tools
-        schema = tool.parameters or {}
-        is_enforced = strict or self.constraints.require_tool_call
-        if is_enforced and _is_plain_object(schema):
+        if not (strict or self.constraints.require_tool_call):
+            return "any_parameter*"
+        schema = self.pattern_filter.apply(tool.parameters or {})
+        if _is_plain_object(schema):
             names = schema.get("properties", {})
             return " ".join(self._parameter(name, schema, strict) for name in names)
         if strict:

@@ -11,6 +11,7 @@ from typing import Any
 from deepseek_recipe import ToolDefinition
 
 from minidsv4.errors import RequestError
+from minidsv4.text.schema_patterns import PatternFilter
 
 MAX_SCHEMA_OBJECTS = 5000  # Compiling takes time quadratic in their number.
 # With free whitespace, a weak model can pad until it runs out of tokens.
@@ -64,3 +65,21 @@ def thinking_and_content_rules(constraints: OutputConstraints) -> list[str]:
     budget = f"[max_tokens={constraints.thinking_budget}]" if constraints.thinking_budget else ""
     content = f"/{ANY_TEXT}/" if constraints.schema is None else json_rule(constraints.schema)
     return [f"thinking{budget}: /{ANY_TEXT}/", f"content: {content}"]
+
+
+def json_arguments_rules(
+    constraints: OutputConstraints, tools: Sequence[ToolDefinition]
+) -> list[str]:
+    """The rules named `arguments_0` and so on, for formats in which arguments are a JSON object.
+
+    A call is held to its tool's schema if the tool is strict or the call is forced.
+    """
+    pattern_filter = PatternFilter()
+    rules = []
+    for index, tool in enumerate(tools):
+        strict = tool.name in constraints.strict_tools
+        schema = {"type": "object"}
+        if strict or constraints.require_tool_call:
+            schema |= pattern_filter.apply(tool.parameters or {})
+        rules.append(f"arguments_{index}: {json_rule(schema, strict)}")
+    return rules

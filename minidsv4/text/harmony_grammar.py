@@ -8,8 +8,8 @@ from deepseek_recipe import ToolDefinition
 from minidsv4.text.grammars import (
     ANY_TEXT,
     OutputConstraints,
+    json_arguments_rules,
     json_grammar,
-    json_rule,
     thinking_and_content_rules,
 )
 
@@ -41,13 +41,9 @@ def harmony_grammar(
     preamble = ""
     if constraints.allows_free_text:
         preamble = f'({channel} "commentary" {message} /{ANY_TEXT}/ {next_message})? '
-    for index, tool in enumerate(constraints.allowed_tools(tools)):
-        strict = tool.name in constraints.strict_tools
-        schema = {"type": "object"}
-        if strict or constraints.require_tool_call:
-            schema |= tool.parameters or {}
-        rules.append(f"arguments_{index}: {json_rule(schema, strict)}")
-
+    allowed_tools = constraints.allowed_tools(tools)
+    rules += json_arguments_rules(constraints, allowed_tools)
+    for index, tool in enumerate(allowed_tools):
         recipient = f" to=functions.{tool.name}"
         recipient_first = f'{json.dumps(recipient)} {channel} "commentary"'
         channel_first = f"{channel} {json.dumps('commentary' + recipient)}"

@@ -1,18 +1,19 @@
-"""Parses an answer in Harmony, and translates it into DeepSeek's markup.
+"""Parses an answer in Harmony, and marks the end of its reasoning as DeepSeek's models do.
 
-deepseek-recipe then writes every protocol's events from that, as it does for DeepSeek's models.
+deepseek-recipe then writes every protocol's events from that.
 """
 
 import re
 from enum import IntEnum
 
-from minidsv4.text.markup import HARMONY_TOKENS, MARKED_DSML, MARKED_THINKING_END, SENTINEL
+from minidsv4.engine.outputs import FinishReason
+from minidsv4.text.markup import HARMONY_TOKENS, MARKED_THINKING_END, SENTINEL
+from minidsv4.text.tool_calls import AnswerEnd, ParsedCall, is_valid_arguments
 
 SPECIAL_TOKEN = re.compile(f"({SENTINEL}(?:{'|'.join(map(re.escape, HARMONY_TOKENS))}))")
 HEADER_END = SENTINEL + "<|message|>"
 RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:-]+)")
-EMPTY_ARGUMENTS = re.compile(r"\s*(\{\s*\}\s*)?")
-FIRST_ARGUMENT = re.compile(r'(?s)\s*\{\s*"(?P<name>[^"]*)"\s*:\s*(?P<rest>\S.*)')
+TOOL_RECIPIENT = re.compile(r"to=functions\.")
 
 
 class Section(IntEnum):
@@ -24,7 +25,7 @@ class Section(IntEnum):
 
 
 class HarmonyParser:
-    """Translates one answer as it arrives: a series of messages, each with a header."""
+    """A `ToolParser` for an answer that is a series of messages, each with a header."""
 
     def __init__(self, *, thinking: bool, has_tools: bool, in_final_channel: bool) -> None:
         # The section of the current message, or None inside a header.
@@ -32,77 +33,73 @@ class HarmonyParser:
         self._has_tools = has_tools
         self._furthest_section = Section.REASONING if thinking else Section.CONTENT
         self._keeps_message = in_final_channel
-        self._header = ""
-        self._separator = ""  # between two messages of one section
-        # A call's arguments, held back until their first key is complete.
-        self._pending_arguments: str | None = None
+        self._held_back: list[str] = []  # a header; after a call's header, all the rest too
+        self._has_text = False  # whether a message with a header has been passed on
 
-    def translate(self, text: str) -> str:
-        """DeepSeek's markup for the next piece of the answer."""
+    @property
+    def is_holding_back(self) -> bool:
+        return self.section == Section.TOOL_CALL
+
+    def feed(self, text: str) -> str:
         pieces = SPECIAL_TOKEN.split(text)
-        return "".join(self._translate_piece(piece) for piece in pieces if piece)
+        return "".join(self._feed_piece(piece) for piece in pieces if piece)
 
-    def finish(self) -> str:
-        """The markup that ends a call whose arguments never had a first key."""
-        if self._pending_arguments is None:
-            return ""
-        call_end = f"\n</{MARKED_DSML} invoke>"
-        if EMPTY_ARGUMENTS.fullmatch(self._pending_arguments):
-            return call_end
-        # DeepSeek's markup holds only objects, so any other text is wrapped in one.
-        return (
-            f'<{MARKED_DSML} parameter name="arguments" string="true">'
-            f"{self._pending_arguments}</{MARKED_DSML} parameter>{call_end}"
-        )
+    def finish(self, reason: FinishReason) -> AnswerEnd:
+        markup = "".join(self._held_back)
+        recipient = RECIPIENT.search(markup)
+        if not (recipient and self._has_tools):
+            return AnswerEnd()
+        header, header_end, body = markup.partition(HEADER_END)
+        arguments = SPECIAL_TOKEN.split(body, maxsplit=1)[0]
+        after_call = body[len(arguments) :]
+        if not body.strip() and reason == "stop":
+            arguments = "{}"
+        # A header whose end was lost takes in the arguments, and runs on into the next header.
+        is_one_header = "{" not in header and len(set(RECIPIENT.findall(header))) == 1
+        if not (header_end and is_one_header and is_valid_arguments(arguments)):
+            return AnswerEnd(self._enter(Section.CONTENT) + markup[recipient.start() :])
 
-    def _translate_piece(self, piece: str) -> str:
+        # The call should have ended the answer. What follows was written without its result.
+        second_call = TOOL_RECIPIENT.search(after_call)
+        text = ""
+        if second_call:
+            text = self._enter(Section.CONTENT) + after_call[second_call.start() :]
+        elif self._furthest_section == Section.REASONING:
+            text = MARKED_THINKING_END
+        # deepseek-recipe drops a blank line before calls, which must not be the content's.
+        return AnswerEnd(text + "\n\n", [ParsedCall(recipient[1], arguments)])
+
+    def _feed_piece(self, piece: str) -> str:
         """`piece` is one special token, or text without any."""
         if self.section is None and piece == HEADER_END:
             return self._start_message()
-        if self.section is None or SPECIAL_TOKEN.fullmatch(piece):
+        if self.section in (Section.REASONING, Section.CONTENT):
+            if not SPECIAL_TOKEN.fullmatch(piece):
+                return piece if self._keeps_message else ""
             self.section = None
-            self._header += piece
-            return ""
-        if not self._keeps_message:
-            return ""
-        if self._pending_arguments is None:
-            return piece
-
-        self._pending_arguments += piece
-        first = FIRST_ARGUMENT.match(self._pending_arguments)
-        if not first:
-            return ""
-        # deepseek-recipe copies a JSON value without reading it, so all the rest of the object can
-        # pass for the first argument's value.
-        self._pending_arguments = None
-        return f'<{MARKED_DSML} parameter name="{first["name"]}" string="false">{first["rest"]}'
+        self._held_back.append(piece)
+        return ""
 
     def _start_message(self) -> str:
-        """Read the header that has just ended, and return the markup that opens its message."""
-        recipient = RECIPIENT.search(self._header)
-        tool_name = recipient[1] if recipient and self._has_tools else None
-        if tool_name:
+        """Read the header that has just ended, and return the text that opens its message."""
+        header = "".join(self._held_back)
+        recipient = RECIPIENT.search(header)
+        if recipient and self._has_tools:
             self.section = Section.TOOL_CALL
-        elif recipient or "analysis" in self._header:
-            self.section = Section.REASONING
-        else:
-            self.section = Section.CONTENT
-        self._header = ""
-
-        # A message that would go back in the protocols' order is dropped, as is any after a call.
-        previous = self._furthest_section
-        self._furthest_section = max(previous, self.section)
-        self._keeps_message = previous <= self.section and previous != Section.TOOL_CALL
-        if not self._keeps_message:
+            self._held_back.append(HEADER_END)
             return ""
+        self._held_back = []
+        is_reasoning = recipient or "analysis" in header
+        self.section = Section.REASONING if is_reasoning else Section.CONTENT
+        # A message that would go back in the protocols' order is dropped.
+        self._keeps_message = self._furthest_section <= self.section
+        return self._enter(self.section) if self._keeps_message else ""
 
-        markup = ""
-        if self.section == previous:
-            markup = self._separator
-        elif previous == Section.REASONING:
-            markup = MARKED_THINKING_END
-        self._separator = "\n\n"
-        if tool_name:
-            self._pending_arguments = ""
-            markup += f'\n\n<{MARKED_DSML} calls>\n<{MARKED_DSML} invoke name="{tool_name}">\n'
-        return markup
+    def _enter(self, section: Section) -> str:
+        """What parts a message in `section` from the previous one."""
+        separator = "\n\n" if self._has_text else ""
+        if section > self._furthest_section:
+            separator = MARKED_THINKING_END
+        self._furthest_section = section
+        self._has_text = True
+        return separator

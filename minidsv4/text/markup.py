@@ -1,4 +1,4 @@
-"""The special tokens that mark reasoning and tool calls, in DeepSeek's format and in Harmony."""
+"""The special tokens that mark reasoning and tool calls, in each chat format."""
 
 from dataclasses import dataclass
 
@@ -37,3 +37,8 @@ HARMONY_TOKENS = [
     "<|end|>",
     *HARMONY_STOP_TOKENS,
 ]
+
+# Llama 3.1 to 3.3 may write the first token before a call, and the second after it.
+PYTHON_TAG = "<|python_tag|>"
+END_OF_MESSAGE = "<|eom_id|>"
+MARKED_PYTHON_TAG = SENTINEL + PYTHON_TAG

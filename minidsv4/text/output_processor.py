@@ -56,7 +56,9 @@ class OutputProcessor:
         self.finish_reason: FinishReason | None = None
 
         self._special_tokens = tokenizer.special_tokens
-        self._detokenizer = IncrementalDetokenizer(tokenizer, special_spellings or {})
+        self._detokenizer = IncrementalDetokenizer(
+            tokenizer, special_spellings or {}, prompt_token_ids
+        )
         self._stop_strings = params.stop
         self._stop_matcher = StopStringMatcher(params.stop)
         self._consumer = parser or self._stop_matcher

@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from minidsv4.configs.files import read_json
+from minidsv4.configs.files import named_token, read_tokenizer_config
 from minidsv4.configs.hub import SMALL_FILES, locate
 from minidsv4.configs.options import EngineOptions
 from minidsv4.errors import RequestError, StartupError
@@ -61,10 +61,7 @@ class Tokenizer:
         else:
             self.backend = tokenizers.Tokenizer(tokenizers.models.BPE())
 
-        self.config: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if (self.folder / name).exists():
-                self.config |= read_json(self.folder / name)
+        self.config = read_tokenizer_config(self.folder)
 
         self._added_tokens = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {
@@ -73,13 +70,15 @@ class Tokenizer:
             if added.special
         }
         self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
+        # SentencePiece puts a space before a text's first word, and its decoder takes that off.
+        decoder = self.backend.decoder
+        self.adds_leading_space = decoder is not None and decoder.decode(["▁a"]) == "a"
         self._max_token_chars = max(map(len, self.backend.get_vocab()), default=0)
         self.token_bytes = cache(self._token_bytes)
 
     def named_token(self, name: str) -> str | None:
         """The spelling of one of `NAMED_TOKENS`."""
-        token = self.config.get(name)
-        return token.get("content") if isinstance(token, dict) else token
+        return named_token(self.config, name)
 
     def check_available(self, feature: str) -> None:
         """Refuse `feature` if the model came without a tokenizer."""

@@ -31,7 +31,8 @@ AGAIN = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>a < b{AGAIN}"
 FINAL = "<|channel|>final<|message|>"
 PREAMBLE = f"<|channel|>commentary<|message|>Let me look.{AGAIN}"
-EDIT = "<|channel|>commentary to=functions.edit <|constrain|>json<|message|>"
+TO_EDIT = "to=functions.edit <|constrain|>json<|message|>"
+EDIT = "<|channel|>commentary " + TO_EDIT
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
 CALL_HEADERS = [
     EDIT,
@@ -213,8 +214,14 @@ def test_what_cannot_be_done_is_refused(chat_format):
             for header in CALL_HEADERS
         ],
         (EDIT + "{ }", ("", "", [("edit", "{}")], "tool_calls")),
-        (EDIT + '{"a": oops', ("", "", [("edit", '{"a": oops')], "tool_calls")),
-        (EDIT + 'ls "a"', ("", "", [("edit", '{"arguments": "ls \\"a\\""}')], "tool_calls")),
+        (EDIT, ("", "", [("edit", "{}")], "tool_calls")),
+        (THOUGHT + EDIT + '{"a": oops', ("a < b", TO_EDIT + '{"a": oops', [], "stop")),
+        (PREAMBLE + EDIT + 'ls "a"', ("", f'Let me look.\n\n{TO_EDIT}ls "a"', [], "stop")),
+        (
+            THOUGHT + "<|channel|>commentary to=functions.edit {}",
+            ("a < b", "to=functions.edit {}", [], "stop"),
+        ),
+        (EDIT + JSON + AGAIN + EDIT + "{}", ("", TO_EDIT + "{}", [("edit", JSON)], "tool_calls")),
         (EDIT + JSON + AGAIN + FINAL + "Made up.", ("", "", [("edit", JSON)], "tool_calls")),
     ],
 )
@@ -230,22 +237,16 @@ def test_without_tools_a_message_to_one_is_not_content(chat_format):
     )
 
 
-def test_no_header_leaks_wherever_an_answer_is_cut_off(chat_format):
-    tokens = chat_format.tokenizer.encode(
-        THOUGHT + PREAMBLE + EDIT + '{"path": "a </b>", "lines": [1]}'
-    )
+def test_a_call_that_is_cut_off_anywhere_is_text(chat_format):
+    arguments = '{"path": "a </b>", "lines": [1]}'
+    tokens = chat_format.tokenizer.encode(THOUGHT + PREAMBLE + EDIT + arguments)
     assert parse(chat_format, tokens)[4] == len(chat_format.tokenizer.encode("a < b"))
-    for cut in range(len(tokens) + 1):
+    for cut in range(len(tokens)):
         reasoning, content, calls, reason, _ = parse(chat_format, tokens[:cut], "length")
-        assert (
-            "a < b".startswith(reasoning)
-            and "Let me look.".startswith(content)
-            and reason == "length"
-        )
-        assert all(
-            '{"path": "a </b>", "lines": [1]}'.startswith(arguments) for _, arguments in calls
-        )
-    assert calls
+        assert "a < b".startswith(reasoning)
+        assert f"Let me look.\n\n{TO_EDIT}{arguments}".startswith(content)
+        assert (calls, reason) == ([], "length")
+    assert parse(chat_format, tokens, "length")[1:3] == ("Let me look.", [("edit", arguments)])
 
 
 def test_an_answer_that_spells_markup_in_ordinary_tokens_stays_text(chat_format):

@@ -13,6 +13,7 @@ from minidsv4.server.serialization import sse_event
 from minidsv4.server.served_model import ServedModel
 from minidsv4.text.grammars import json_grammar
 from minidsv4.text.output_processor import OutputProcessor
+from minidsv4.text.text_offsets import TextOffsets
 from minidsv4.text.tokenizer import MAX_TOKENS, as_prompt_list
 
 MAX_CHOICES = 2048  # prompts times n
@@ -63,9 +64,12 @@ class CompletionHandler(GenerationHandler):
             for prompt in prompts
             for _ in range(params.n)
         ]
-        # For each choice: whether its prompt is yet to be echoed, and its next `text_offset`.
+        # For each choice: whether its prompt is yet to be echoed, and where its tokens begin.
         self.echo_pending = [request.echo] * num_choices
-        self.text_offsets = [0] * num_choices
+        self.text_offsets = [
+            TextOffsets(tokenizer, spellings, processor.prompt_token_ids)
+            for processor in self.processors
+        ]
         self.envelope: dict[str, Any] = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
@@ -89,9 +93,11 @@ class CompletionHandler(GenerationHandler):
         text = delta.text
         token_ids = delta.token_ids
         logprobs: list[Logprobs | None] = list(delta.logprobs)
+        echoed_text = None
         if self.echo_pending[index]:
             self.echo_pending[index] = False
-            text = self._prompt_text(index // self.params.n) + text
+            echoed_text = self._prompt_text(index // self.params.n)
+            text = echoed_text + text
             token_ids = delta.prompt_token_ids + token_ids
             # Clients expect one entry for each prompt token, scored or not.
             num_unscored = len(delta.prompt_token_ids) - len(delta.prompt_logprobs)
@@ -104,7 +110,8 @@ class CompletionHandler(GenerationHandler):
             "finish_reason": delta.finish_reason,
         }
         if self.params.logprobs is not None:
-            choice["logprobs"] = self._format_logprobs(index, token_ids, logprobs)
+            text_offsets = self.text_offsets[index].take(delta.token_ids, echoed_text)
+            choice["logprobs"] = self._format_logprobs(token_ids, logprobs, text_offsets)
         if self.request.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
@@ -116,13 +123,9 @@ class CompletionHandler(GenerationHandler):
         return self.model.tokenizer.decode(self.prompts[prompt_index])
 
     def _format_logprobs(
-        self, index: int, token_ids: list[int], logprobs: list[Logprobs | None]
+        self, token_ids: list[int], logprobs: list[Logprobs | None], text_offsets: list[int]
     ) -> dict[str, Any]:
         tokens = [self.model.tokenizer.token_text(token_id) for token_id in token_ids]
-        text_offsets = []
-        for token in tokens:
-            text_offsets.append(self.text_offsets[index])
-            self.text_offsets[index] += len(token)
         return {
             "tokens": tokens,
             "token_logprobs": [None if entry is None else entry.logprob for entry in logprobs],

@@ -92,7 +92,12 @@ class ConversationHandler(GenerationHandler):
         return self.parsers[index].take_events()
 
     def stream_events(self, index: int) -> bytes:
-        return b"".join(sse_event(event, event.get("type")) for event in self.take_events(index))
+        events = b"".join(sse_event(event, event.get("type")) for event in self.take_events(index))
+        if not events and self.parsers[index].is_holding_back:
+            return (
+                b": keep-alive\n\n"  # A proxy would close a stream that a long call keeps silent.
+            )
+        return events
 
     def final_events(self) -> bytes:
         return b""
