@@ -88,9 +88,8 @@ def test_a_call_that_is_cut_off_says_so(client):
     answer = client.messages.create(
         model="tiny", messages=HELLO, max_tokens=45, tools=TOOLS, tool_choice={"type": "any"}
     )
-    assert answer.stop_reason == "max_tokens" and [block.name for block in answer.content] == [
-        "weather"
-    ]
+    (block,) = answer.content
+    assert answer.stop_reason == "max_tokens" and 'invoke name="weather"' in block.text
 
 
 def test_images_are_refused(client):
