@@ -27,7 +27,9 @@ from minidsv4.text.harmony_prompt import (
     render_harmony_prompt,
 )
 from minidsv4.text.json_size import measure_json
+from minidsv4.text.template_format import TemplateFormat
 from minidsv4.text.tokenizer import MAX_CHARACTERS, Tokenizer
+from minidsv4.text.tool_calls import ToolParser
 
 # deepseek-recipe refuses names that it does not know, and reads a request alike for those it does.
 RECIPE_MODEL_NAME = "DeepSeek-V4.1-Flash"
@@ -54,7 +56,8 @@ class ChatPrompt:
     token_ids: list[int]
     grammar: str | None
     parsing_options: recipe.ParsingOptions
-    harmony_parser: HarmonyParser | None = None  # in its state at the end of the prompt
+    tool_parser: ToolParser | None = None  # as at the prompt's end; None in DeepSeek's format
+    strips_leading_space: bool = False  # SentencePiece's, before a message's first word
 
 
 def _check_size(body: dict[str, Any]) -> None:
@@ -134,6 +137,10 @@ class ChatFormat:
             self.stop_token_ids = [
                 _token_id(tokenizer, token) for token in markup.HARMONY_STOP_TOKENS
             ]
+        elif self.template:
+            self._template_format = TemplateFormat(self.template)
+            self.markup_spellings = self._template_format.markup_spellings
+            self.stop_token_ids = self._template_format.stop_token_ids
 
     @property
     def template_kwarg_names(self) -> set[str] | None:
@@ -228,16 +235,31 @@ class ChatFormat:
             return ChatPrompt(request, token_ids, grammar, parsing_options, harmony_parser)
 
         if template:
-            token_ids = self._encode_plain(template, conversation, messages, template_kwargs)
+            plain = self._template_format.build(
+                template,
+                conversation,
+                messages,
+                constraints,
+                template_kwargs,
+                self.max_model_len,
+            )
             parsing_options.thinking_initial_stage = CONTINUE_CONTENT
-        elif unsupported := template_kwargs.keys() - DEEPSEEK_TEMPLATE_KWARGS:
+            return ChatPrompt(
+                request,
+                plain.token_ids,
+                _with_content_rule(plain.grammar, content_rule),
+                parsing_options,
+                tool_parser=plain.tool_parser,
+                strips_leading_space=self.tokenizer.adds_leading_space and not messages[-1].prefix,
+            )
+
+        unsupported = template_kwargs.keys() - DEEPSEEK_TEMPLATE_KWARGS
+        if unsupported:
             raise RequestError(f"chat_template_kwargs: {min(unsupported)} is not supported")
-        else:
-            drop_thinking = template_kwargs.get("drop_thinking") is not False
-            token_ids = self._encode_deepseek(conversation, messages, schema, drop_thinking)
-            if not add_generation_prompt:
-                del token_ids[-2:]  # the assistant's token, and the start or end of reasoning
-        # Without tools and thinking, this grammar has no markup, and so suits a plain template too.
+        drop_thinking = template_kwargs.get("drop_thinking") is not False
+        token_ids = self._encode_deepseek(conversation, messages, schema, drop_thinking)
+        if not add_generation_prompt:
+            del token_ids[-2:]  # the assistant's token, and the start or end of reasoning
         grammar = deepseek_grammar(
             constraints,
             tools,
@@ -247,25 +269,6 @@ class ChatFormat:
         )
         grammar = _with_content_rule(grammar, content_rule)
         return ChatPrompt(request, token_ids, grammar, parsing_options)
-
-    def _encode_plain(
-        self,
-        template: ChatTemplate,
-        conversation: recipe.Conversation,
-        messages: list[recipe.Message],
-        template_kwargs: dict[str, Any],
-    ) -> list[int]:
-        has_tool_calls = any(message.tool_calls for message in messages)
-        if conversation.tools or conversation.thinking_mode or has_tool_calls:
-            raise RequestError(
-                "tools and thinking are supported for DeepSeek and gpt-oss models only"
-            )
-        text = template.render(
-            [{"role": message.role, "content": message.content} for message in messages],
-            continue_final_message=messages[-1].prefix,
-            template_kwargs=template_kwargs,
-        )
-        return template.encode(text, self.max_model_len)
 
     def _encode_deepseek(
         self,
