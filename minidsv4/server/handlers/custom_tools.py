@@ -7,8 +7,6 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from pydantic_core import from_json
-
 from minidsv4.server.field_policy import log_ignored
 from minidsv4.server.protocol import JsonObject
 
@@ -42,12 +40,7 @@ def arguments_of_input(text: str) -> str:
 
 def input_of_arguments(arguments: str) -> str:
     """The one string that the model wrote, under whatever name. Anything else stays JSON."""
-    try:
-        # `max_tokens` may have cut the string off.
-        values = from_json(arguments, allow_partial="trailing-strings")
-    except ValueError:
-        return arguments
-    match list(values.values()) if isinstance(values, dict) else None:
+    match list(json.loads(arguments).values()):
         case []:
             return ""
         case [str(text)]:
@@ -109,7 +102,8 @@ class ResponsesCustomCalls:
         if (item.get("namespace"), item["name"]) not in self._custom_tools:
             return item
         item_id = self._item_ids.setdefault(item["id"], "ctc_" + item["id"].removeprefix("fc_"))
-        text = input_of_arguments(item.pop("arguments"))
+        # The event that opens a streamed call has no arguments yet.
+        text = input_of_arguments(item.pop("arguments") or "{}")
         return item | {"type": "custom_tool_call", "id": item_id, "input": text}
 
     def translate_event(self, event: JsonObject) -> list[dict[str, Any]]:
