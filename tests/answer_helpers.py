@@ -10,6 +10,8 @@ from helpers.checkpoints import CHECKPOINT
 from serving import HELLO, TOKENIZER
 
 from minidsv4.configs.options import EngineOptions
+from minidsv4.engine.outputs import Limits
+from minidsv4.server.served_model import ServedModel
 from minidsv4.text.chat_format import ChatFormat
 from minidsv4.text.chat_parser import ChatParser
 from minidsv4.text.grammars import OutputConstraints
@@ -66,6 +68,20 @@ def write_llama_model(folder):
 
 def load_format(folder, model_type="llama"):
     return ChatFormat(Tokenizer(EngineOptions(model=str(folder))), model_type, 4096)
+
+
+def served_model(chat_format):
+    """Enough for a handler, which a test then feeds with outputs."""
+    tokenizer = chat_format.tokenizer
+    return ServedModel(
+        name="tiny",
+        root=str(tokenizer.folder),
+        limits=Limits(tokenizer.backend.get_vocab_size(), 4096),
+        tokenizer=tokenizer,
+        chat_format=chat_format,
+        sampling_defaults={},
+        strict_requests=False,
+    )
 
 
 @dataclass

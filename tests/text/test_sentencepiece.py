@@ -5,7 +5,7 @@ import random
 
 import pytest
 import tokenizers
-from answer_helpers import load_format, write_config
+from answer_helpers import load_format, served_model, write_config
 from serving import HELLO
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
@@ -13,12 +13,11 @@ from transformers import PreTrainedTokenizerFast
 from minidsv4 import LLM, SamplingParams
 from minidsv4.configs.files import checked_config
 from minidsv4.configs.options import EngineOptions
-from minidsv4.engine.outputs import Limits, Logprobs, Output
+from minidsv4.engine.outputs import Logprobs, Output
 from minidsv4.server.handlers.chat_completions import ChatCompletionHandler
 from minidsv4.server.handlers.completions import CompletionHandler
 from minidsv4.server.handlers.tokenization import detokenize
 from minidsv4.server.protocol import ChatCompletionRequest, CompletionRequest, DetokenizeRequest
-from minidsv4.server.served_model import ServedModel
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|end|>"]
 BOS, CONFIG_EOS, TOKENIZER_EOS = 1, 2, 3
@@ -55,16 +54,7 @@ def write_model(folder, style):
 @pytest.fixture(scope="module", params=["normalizer", "first", "never"])
 def model(request, tmp_path_factory):
     folder = write_model(tmp_path_factory.mktemp("sentencepiece"), request.param)
-    chat_format = load_format(folder)
-    return ServedModel(
-        name="tiny",
-        root=str(folder),
-        limits=Limits(len(PIECES), 4096),
-        tokenizer=chat_format.tokenizer,
-        chat_format=chat_format,
-        sampling_defaults={},
-        strict_requests=False,
-    )
+    return served_model(load_format(folder))
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from answer_helpers import (
     Answer,
     AnswerReader,
     load_format,
+    served_model,
     split_answer,
     write_llama_model,
 )
@@ -19,6 +20,9 @@ from chat_helpers import build_prompt, grammar_accepts, new_matcher, write_harmo
 from serving import SMALL
 
 from minidsv4.configs.files import load_config
+from minidsv4.engine.outputs import Output
+from minidsv4.server.handlers.messages import MessagesHandler
+from minidsv4.server.protocol import MessagesRequest
 from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.markup import SENTINEL
 from minidsv4.text.schema_patterns import MAX_PATTERN_CHARS, PatternFilter
@@ -325,6 +329,19 @@ def test_text_streams_until_a_call_begins(model):
     parser.feed("".join(model.split(model.write_calls(model.calls))), 1)
     assert parser.is_holding_back
     assert not any(any(event["choices"][0]["delta"].values()) for event in parser.take_events())
+
+
+def test_a_stream_is_never_silent_while_a_call_is_written(model):
+    request = MessagesRequest(**BODIES["Messages"], max_tokens=1000, stream=True)
+    handler = MessagesHandler(served_model(model.chat_format), request)
+    text = model.start + model.write_calls(model.calls)
+    for token in model.chat_format.tokenizer.encode(text, add_special_tokens=False):
+        handler.process_output(0, Output(0, 0, [token]))
+        events = handler.stream_events(0)
+        assert events or not handler.parsers[0].is_holding_back
+        assert b"tool_use" not in events
+    handler.process_output(0, Output(0, 0, [0], finish_reason="stop"))
+    assert handler.stream_events(0).count(b'"type":"tool_use"') == len(model.calls)
 
 
 @pytest.mark.parametrize(
