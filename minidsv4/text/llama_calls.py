@@ -84,6 +84,8 @@ def llama_grammar(
         opening = json.dumps(f'{{"name": "{tool.name}", "parameters": ')
         calls.append(f'{opening} arguments_{index} "}}"')
     rules = ["call: " + " | ".join(calls), *json_arguments_rules(constraints, allowed_tools)]
+    if constraints.schema is not None:
+        rules.append(f"content: {json_rule(constraints.schema)}")
 
     tag = f"<[{python_tag_id}]>"
     answers = [f"{tag}? call" if allows_untagged else f"{tag} call"]
@@ -92,7 +94,6 @@ def llama_grammar(
         names = "|".join(re.escape(tool.name) for tool in tools)
         rules.append(f'TEXT: /{ANY_TEXT}/ & ~/{BEFORE_NAME}"({names})"{ANY_TEXT}/')
         answers.append(f"TEXT ({tag} call)?")
-    elif constraints.schema is not None and not constraints.require_tool_call:
-        rules.append(f"content: {json_rule(constraints.schema)}")
+    elif not constraints.require_tool_call:
         answers.append("content")
     return "\n".join(["start: " + " | ".join(answers), *rules])
