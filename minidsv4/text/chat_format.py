@@ -186,6 +186,8 @@ class ChatFormat:
         messages = conversation.messages
         if not messages:  # The library drops an empty system message.
             raise RequestError("messages: the conversation is empty")
+        if any(message.image_sources for message in messages):
+            raise RequestError("images are not supported: this server reads text only")
         tools = conversation.tools
         parsing_options = request.parsing_options
         parsing_options.special_tokens = RECIPE_SPECIAL_TOKENS

@@ -169,6 +169,12 @@ def test_each_version_gets_its_own_prompt(chat_format, name, encoding, effort):
     )
 
 
+def test_an_image_is_refused():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+    with pytest.raises(RequestError, match="text only"):
+        build_prompt(DEEPSEEK, messages=[{"role": "user", "content": [image]}])
+
+
 def test_ordinary_tools_need_no_grammar():
     assert build_prompt(DEEPSEEK, tools=TOOLS).grammar is None
 
