@@ -12,6 +12,7 @@ from minidsv4.text.tool_calls import AnswerEnd, ParsedCall, is_valid_arguments
 
 SPECIAL_TOKEN = re.compile(f"({SENTINEL}(?:{'|'.join(map(re.escape, HARMONY_TOKENS))}))")
 HEADER_END = SENTINEL + "<|message|>"
+NEXT_MESSAGE = f"{SENTINEL}<|end|>{SENTINEL}<|start|>assistant"
 RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:-]+)")
 TOOL_RECIPIENT = re.compile(r"to=functions\.")
 
@@ -47,8 +48,10 @@ class HarmonyParser:
     def finish(self, reason: FinishReason) -> AnswerEnd:
         markup = "".join(self._held_back)
         recipient = RECIPIENT.search(markup)
-        if not (recipient and self._has_tools):
+        if not self._has_tools or not (recipient or "{" in markup):
             return AnswerEnd()
+        if not recipient:  # A call has lost both its recipient and the end of its header.
+            return AnswerEnd(self._enter(Section.CONTENT) + markup.removeprefix(NEXT_MESSAGE))
         header, header_end, body = markup.partition(HEADER_END)
         arguments = SPECIAL_TOKEN.split(body, maxsplit=1)[0]
         after_call = body[len(arguments) :]

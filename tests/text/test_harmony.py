@@ -221,6 +221,7 @@ def test_what_cannot_be_done_is_refused(chat_format):
             THOUGHT + "<|channel|>commentary to=functions.edit {}",
             ("a < b", "to=functions.edit {}", [], "stop"),
         ),
+        (THOUGHT + "<|channel|>edit {}", ("a < b", "<|channel|>edit {}", [], "stop")),
         (EDIT + JSON + AGAIN + EDIT + "{}", ("", TO_EDIT + "{}", [("edit", JSON)], "tool_calls")),
         (EDIT + JSON + AGAIN + FINAL + "Made up.", ("", "", [("edit", JSON)], "tool_calls")),
     ],
