@@ -14,6 +14,7 @@ SPECIAL_TOKEN = re.compile(f"({SENTINEL}(?:{'|'.join(map(re.escape, HARMONY_TOKE
 HEADER_END = SENTINEL + "<|message|>"
 NEXT_MESSAGE = f"{SENTINEL}<|end|>{SENTINEL}<|start|>assistant"
 RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:-]+)")
+JSON_SYNTAX = re.compile(r'[{}"]')  # which no header has
 TOOL_RECIPIENT = re.compile(r"to=functions\.")
 
 
@@ -48,7 +49,7 @@ class HarmonyParser:
     def finish(self, reason: FinishReason) -> AnswerEnd:
         markup = "".join(self._held_back)
         recipient = RECIPIENT.search(markup)
-        if not self._has_tools or not (recipient or "{" in markup):
+        if not self._has_tools or not (recipient or JSON_SYNTAX.search(markup)):
             return AnswerEnd()
         if not recipient:  # A call has lost both its recipient and the end of its header.
             return AnswerEnd(self._enter(Section.CONTENT) + markup.removeprefix(NEXT_MESSAGE))
@@ -58,7 +59,7 @@ class HarmonyParser:
         if not body.strip() and reason == "stop":
             arguments = "{}"
         # A header whose end was lost takes in the arguments, and runs on into the next header.
-        is_one_header = "{" not in header and len(set(RECIPIENT.findall(header))) == 1
+        is_one_header = not JSON_SYNTAX.search(header) and len(set(RECIPIENT.findall(header))) == 1
         if not (header_end and is_one_header and is_valid_arguments(arguments)):
             return AnswerEnd(self._enter(Section.CONTENT) + markup[recipient.start() :])
 
