@@ -48,12 +48,12 @@ class HarmonyParser:
 
     def finish(self, reason: FinishReason) -> AnswerEnd:
         markup = "".join(self._held_back)
-        recipient = RECIPIENT.search(markup)
-        if not self._has_tools or not (recipient or JSON_SYNTAX.search(markup)):
-            return AnswerEnd()
-        if not recipient:  # A call has lost both its recipient and the end of its header.
-            return AnswerEnd(self._enter(Section.CONTENT) + markup.removeprefix(NEXT_MESSAGE))
         header, header_end, body = markup.partition(HEADER_END)
+        if not self._starts_call(header):
+            return AnswerEnd()
+        recipient = RECIPIENT.search(header)
+        if not recipient:
+            return AnswerEnd(self._enter(Section.CONTENT) + markup.removeprefix(NEXT_MESSAGE))
         arguments = SPECIAL_TOKEN.split(body, maxsplit=1)[0]
         after_call = body[len(arguments) :]
         if not body.strip() and reason == "stop":
@@ -73,6 +73,10 @@ class HarmonyParser:
         # deepseek-recipe drops a blank line before calls, which must not be the content's.
         return AnswerEnd(text + "\n\n", [ParsedCall(recipient[1], arguments)])
 
+    def _starts_call(self, header: str) -> bool:
+        """JSON in a header is what is left of a damaged call."""
+        return self._has_tools and bool(RECIPIENT.search(header) or JSON_SYNTAX.search(header))
+
     def _feed_piece(self, piece: str) -> str:
         """`piece` is one special token, or text without any."""
         if self.section is None and piece == HEADER_END:
@@ -87,13 +91,12 @@ class HarmonyParser:
     def _start_message(self) -> str:
         """Read the header that has just ended, and return the text that opens its message."""
         header = "".join(self._held_back)
-        recipient = RECIPIENT.search(header)
-        if recipient and self._has_tools:
+        if self._starts_call(header):
             self.section = Section.TOOL_CALL
             self._held_back.append(HEADER_END)
             return ""
         self._held_back = []
-        is_reasoning = recipient or "analysis" in header
+        is_reasoning = RECIPIENT.search(header) or "analysis" in header
         self.section = Section.REASONING if is_reasoning else Section.CONTENT
         # A message that would go back in the protocols' order is dropped.
         self._keeps_message = self._furthest_section <= self.section
