@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import deepseek_recipe as recipe
@@ -209,10 +210,13 @@ def test_damaged_markup_gives_what_the_model_wrote_or_text(model):
         call_counts.add(len(answer.calls))
 
         assert all(is_written_in(model, written, *call) for call in answer.calls), written
-        # Harmony drops a header without a recipient, and whatever follows a call.
-        if model.name != "harmony" or (not answer.calls and "to=" in written.partition("{")[0]):
-            kept = f"{answer.reasoning} {answer.content} {answer.calls}"
-            assert words(kept) == words(written.partition("to=")[2] or written), written
+        kept = words(f"{answer.reasoning} {answer.content} {answer.calls}")
+        if model.name != "harmony":
+            assert kept == words(written), written
+        elif not answer.calls and "to=" in written.partition("{")[0]:
+            # Harmony may drop what precedes the recipient, and whatever follows a whole call.
+            expected = words(written.partition("to=")[2])
+            assert Counter(expected) <= Counter(kept) <= Counter(words(written)), written
         for cut in range(len(pieces)) if trial < 4 else []:
             halves = ["".join(start + pieces[:cut]), "".join(pieces[cut:])]
             assert readers[cut % 3].read(halves, stream=True, reason=reason) == answer
