@@ -36,6 +36,7 @@ class HarmonyParser:
         self._furthest_section = Section.REASONING if thinking else Section.CONTENT
         self._keeps_message = in_final_channel
         self._held_back: list[str] = []  # a header; after a call's header, all the rest too
+        self._call_header = ""  # once it has ended
         self._has_text = False  # whether a message with a header has been passed on
 
     @property
@@ -48,7 +49,8 @@ class HarmonyParser:
 
     def finish(self, reason: FinishReason) -> AnswerEnd:
         markup = "".join(self._held_back)
-        header, header_end, body = markup.partition(HEADER_END)
+        header = self._call_header or markup
+        body = markup[len(header) :].removeprefix(HEADER_END)
         if not self._starts_call(header):
             return AnswerEnd()
         recipient = RECIPIENT.search(header)
@@ -60,7 +62,7 @@ class HarmonyParser:
             arguments = "{}"
         # A header whose end was lost takes in the arguments, and runs on into the next header.
         is_one_header = not JSON_SYNTAX.search(header) and len(set(RECIPIENT.findall(header))) == 1
-        if not (header_end and is_one_header and is_valid_arguments(arguments)):
+        if not (self._call_header and is_one_header and is_valid_arguments(arguments)):
             return AnswerEnd(self._enter(Section.CONTENT) + markup[recipient.start() :])
 
         # The call should have ended the answer. What follows was written without its result.
@@ -93,6 +95,7 @@ class HarmonyParser:
         header = "".join(self._held_back)
         if self._starts_call(header):
             self.section = Section.TOOL_CALL
+            self._call_header = header
             self._held_back.append(HEADER_END)
             return ""
         self._held_back = []
