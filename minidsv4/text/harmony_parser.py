@@ -12,7 +12,9 @@ from minidsv4.text.tool_calls import AnswerEnd, ParsedCall, is_valid_arguments
 
 SPECIAL_TOKEN = re.compile(f"({SENTINEL}(?:{'|'.join(map(re.escape, HARMONY_TOKENS))}))")
 HEADER_END = SENTINEL + "<|message|>"
+NEXT_MESSAGE = f"{SENTINEL}<|end|>{SENTINEL}<|start|>assistant"
 RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:-]+)")
+JSON_SYNTAX = re.compile(r'[{}"]')  # which no header has
 TOOL_RECIPIENT = re.compile(r"to=functions\.")
 
 
@@ -34,6 +36,7 @@ class HarmonyParser:
         self._furthest_section = Section.REASONING if thinking else Section.CONTENT
         self._keeps_message = in_final_channel
         self._held_back: list[str] = []  # a header; after a call's header, all the rest too
+        self._call_header = ""  # once it has ended
         self._has_text = False  # whether a message with a header has been passed on
 
     @property
@@ -46,17 +49,20 @@ class HarmonyParser:
 
     def finish(self, reason: FinishReason) -> AnswerEnd:
         markup = "".join(self._held_back)
-        recipient = RECIPIENT.search(markup)
-        if not (recipient and self._has_tools):
+        header = self._call_header or markup
+        body = markup[len(header) :].removeprefix(HEADER_END)
+        if not self._starts_call(header):
             return AnswerEnd()
-        header, header_end, body = markup.partition(HEADER_END)
+        recipient = RECIPIENT.search(header)
+        if not recipient:
+            return AnswerEnd(self._enter(Section.CONTENT) + markup.removeprefix(NEXT_MESSAGE))
         arguments = SPECIAL_TOKEN.split(body, maxsplit=1)[0]
         after_call = body[len(arguments) :]
         if not body.strip() and reason == "stop":
             arguments = "{}"
         # A header whose end was lost takes in the arguments, and runs on into the next header.
-        is_one_header = "{" not in header and len(set(RECIPIENT.findall(header))) == 1
-        if not (header_end and is_one_header and is_valid_arguments(arguments)):
+        is_one_header = not JSON_SYNTAX.search(header) and len(set(RECIPIENT.findall(header))) == 1
+        if not (self._call_header and is_one_header and is_valid_arguments(arguments)):
             return AnswerEnd(self._enter(Section.CONTENT) + markup[recipient.start() :])
 
         # The call should have ended the answer. What follows was written without its result.
@@ -68,6 +74,10 @@ class HarmonyParser:
             text = MARKED_THINKING_END
         # deepseek-recipe drops a blank line before calls, which must not be the content's.
         return AnswerEnd(text + "\n\n", [ParsedCall(recipient[1], arguments)])
+
+    def _starts_call(self, header: str) -> bool:
+        """JSON in a header is what is left of a damaged call."""
+        return self._has_tools and bool(RECIPIENT.search(header) or JSON_SYNTAX.search(header))
 
     def _feed_piece(self, piece: str) -> str:
         """`piece` is one special token, or text without any."""
@@ -83,13 +93,13 @@ class HarmonyParser:
     def _start_message(self) -> str:
         """Read the header that has just ended, and return the text that opens its message."""
         header = "".join(self._held_back)
-        recipient = RECIPIENT.search(header)
-        if recipient and self._has_tools:
+        if self._starts_call(header):
             self.section = Section.TOOL_CALL
+            self._call_header = header
             self._held_back.append(HEADER_END)
             return ""
         self._held_back = []
-        is_reasoning = recipient or "analysis" in header
+        is_reasoning = RECIPIENT.search(header) or "analysis" in header
         self.section = Section.REASONING if is_reasoning else Section.CONTENT
         # A message that would go back in the protocols' order is dropped.
         self._keeps_message = self._furthest_section <= self.section
