@@ -10,11 +10,12 @@ from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.outputs import Output
 from minidsv4.errors import RequestError, validate_request
 from minidsv4.llm.answers import Answer, PromptGroup
-from minidsv4.server.handlers.tools import read_tools
+from minidsv4.server.handlers.chat_prompt import build_chat_prompt
+from minidsv4.server.handlers.custom_tools import ChatCustomCalls
+from minidsv4.server.handlers.tools import Tools
 from minidsv4.server.protocol import ChatCompletionRequest
 from minidsv4.text.chat_format import RECIPE_MODEL_NAME, ChatFormat, ChatPrompt
 from minidsv4.text.chat_parser import ChatParser
-from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.output_processor import Completion, OutputProcessor
 
 JsonObject = dict[str, Any]
@@ -27,7 +28,12 @@ class ChatAnswer(Answer):
     """An answer that is parsed into reasoning, content and tool calls."""
 
     def __init__(
-        self, chat_format: ChatFormat, prompt: ChatPrompt, params: SamplingParams, streamed: bool
+        self,
+        chat_format: ChatFormat,
+        prompt: ChatPrompt,
+        tools: Tools,
+        params: SamplingParams,
+        streamed: bool,
     ) -> None:
         full_response = None
         if not streamed:
@@ -37,6 +43,7 @@ class ChatAnswer(Answer):
         )
         self._parser = ChatParser(chunk_generator, prompt, full_response)
         self._parser.start(len(prompt.token_ids), cached_tokens=0)
+        self._custom_calls = ChatCustomCalls(tools.custom)
         self._message_key = "delta" if streamed else "message"
         spellings = chat_format.markup_spellings
         super().__init__(
@@ -55,7 +62,9 @@ class ChatAnswer(Answer):
     def take_delta(self) -> Completion:
         delta = super().take_delta()
         for event in self._parser.take_events():
-            message = event["choices"][0][self._message_key]
+            (choice,) = event["choices"]
+            self._custom_calls.translate(choice)
+            message = choice[self._message_key]
             delta.text += message.get("content") or ""
             delta.reasoning += message.get("reasoning_content") or ""
             delta.tool_calls += message.get("tool_calls") or []
@@ -80,31 +89,15 @@ def chat_group(
         body = json.loads(json.dumps(body, ensure_ascii=False).encode())
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the conversation is not JSON: {error}") from None
-    prompt = _build_prompt(chat_format, validate_request(ChatCompletionRequest, body))
+    request = validate_request(ChatCompletionRequest, body)
+    prompt, tools = build_chat_prompt(chat_format, request, strict=True)
     params = _params_for_chat(chat_format, prompt, params)
     # The parser applies the stop strings, since only the content is searched for them.
     prompt.parsing_options.stop_sequences = params.stop
     answers: list[Answer] = [
-        ChatAnswer(chat_format, prompt, params, streamed) for _ in range(params.n)
+        ChatAnswer(chat_format, prompt, tools, params, streamed) for _ in range(params.n)
     ]
     return PromptGroup(prompt.token_ids, params, answers)
-
-
-def _build_prompt(chat_format: ChatFormat, request: ChatCompletionRequest) -> ChatPrompt:
-    tools = read_tools(request.tools)
-    messages = [{"reasoning_content": item.get("reasoning")} | item for item in request.messages]
-    for message in messages:
-        if message.get("role") == "developer":
-            message["role"] = "system"
-    body: JsonObject = {"messages": messages, "tools": tools.definitions, "tool_choice": "auto"}
-    template_kwargs = dict(request.chat_template_kwargs)
-    for switch in ("thinking", "enable_thinking"):
-        if chat_format.supports_thinking and switch in template_kwargs:
-            body["thinking"] = {"type": "enabled" if template_kwargs.pop(switch) else "disabled"}
-    constraints = OutputConstraints(strict_tools=tools.strict_names)
-    return chat_format.build_prompt(
-        recipe.ChatCompletionRequest, body, constraints, template_kwargs=template_kwargs
-    )
 
 
 def _params_for_chat(

@@ -3,14 +3,10 @@
 Agents match these sentences, and then shorten their history and try again.
 """
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from minidsv4.errors import ContextLengthError, RequestError
-
-# The refusals of the tokenizer and of `Limits`.
-OVERFLOW = re.compile(r"[\w' ]+ exceeds? the maximum context length")
+from minidsv4.errors import ContextLengthError
 
 CHAT_WORDING = (
     "This model's maximum context length is {max_model_len} tokens. However, you requested "
@@ -29,19 +25,13 @@ def overflow_worded_as(wording: str | None, max_model_len: int) -> Iterator[None
     """Put `wording` before the cause, if the block refuses a prompt for its length."""
     try:
         yield
-    except RequestError as error:
-        if wording is None or not OVERFLOW.match(str(error)):
+    except ContextLengthError as error:
+        if wording is None:
             raise
-        # The tokenizer gives up on a text far beyond the limit, whose length is then unknown.
-        num_prompt_tokens = max_model_len + 1
-        num_output_tokens = 0
-        if isinstance(error, ContextLengthError):
-            num_prompt_tokens = error.num_prompt_tokens
-            num_output_tokens = error.num_output_tokens
         sentence = wording.format(
             max_model_len=max_model_len,
-            num_tokens=num_prompt_tokens + num_output_tokens,
-            num_prompt_tokens=num_prompt_tokens,
-            max_prompt_tokens=max_model_len - num_output_tokens,
+            num_tokens=error.num_prompt_tokens + error.num_output_tokens,
+            num_prompt_tokens=error.num_prompt_tokens,
+            max_prompt_tokens=max_model_len - error.num_output_tokens,
         )
         raise ContextLengthError(f"{sentence} ({error})") from None

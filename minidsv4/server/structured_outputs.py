@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -11,18 +10,11 @@ from minidsv4.configs.sampling import MAX_GRAMMAR_LENGTH
 from minidsv4.errors import RequestError
 from minidsv4.server.bounded_json import parse_json
 from minidsv4.server.protocol import ApiRequest, GenerationRequest, JsonObject
+from minidsv4.text.grammars import ContentFormat
 
 # GBNF is translated in Python, outside the limits of the grammars' processes.
 MAX_GBNF_CHARS = 1 << 13
 GBNF_ROOT = re.compile(r"(?m)^[ \t]*root[ \t]*::=")
-
-
-@dataclass(frozen=True)
-class ContentFormat:
-    """What the content of an answer must be. At most one field is set."""
-
-    schema: JsonObject | None = None
-    rule: str | None = None  # the body of a rule in llguidance's Lark syntax
 
 
 def content_format(request: GenerationRequest) -> ContentFormat:

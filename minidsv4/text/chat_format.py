@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import deepseek_recipe as recipe
@@ -16,9 +16,9 @@ import deepseek_recipe as recipe
 from minidsv4.errors import RequestError
 from minidsv4.text import markup
 from minidsv4.text.chat_template import ChatTemplate
-from minidsv4.text.chunked_encoding import encode_segments
 from minidsv4.text.deepseek_grammar import deepseek_grammar
-from minidsv4.text.grammars import OutputConstraints, json_rule
+from minidsv4.text.deepseek_prompt import DeepseekPromptEncoder
+from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.harmony_grammar import harmony_grammar
 from minidsv4.text.harmony_parser import HarmonyParser
 from minidsv4.text.harmony_prompt import (
@@ -44,8 +44,6 @@ CONTINUE_CONTENT = recipe.ThinkingInitialStage.ContentContinuation
 MAX_CONVERSATION_CHARACTERS = 2 * MAX_CHARACTERS
 MAX_ARGUMENT_ITEMS = 1 << 20  # in the arguments of all its tool calls, which are JSON in a string
 DEEPSEEK_TEMPLATE_KWARGS = {"reasoning_effort", "drop_thinking"}
-# While a format's grammar is built, this schema holds the place of content that is not JSON.
-CONTENT_PLACEHOLDER = {"const": markup.SENTINEL}
 
 
 @dataclass(frozen=True)
@@ -118,8 +116,7 @@ class ChatFormat:
         self.template: ChatTemplate | None = None  # None in DeepSeek's format
         has_deepseek_tokens = self._thinking_end_id is not None and self._dsml_id is not None
         if model_type.startswith("deepseek") and has_deepseek_tokens:
-            self.encoding = recipe.DeepseekV4Encoding() if is_v4 else recipe.DeepseekV41Encoding()
-            self._text_only_backend = tokenizer.without_added_tokens()
+            self.deepseek_encoder = DeepseekPromptEncoder(tokenizer, is_v4)
             markup_tokens = [markup.THINKING_END, markup.DSML]
         else:
             self.template = ChatTemplate(tokenizer)
@@ -163,20 +160,16 @@ class ChatFormat:
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
         template_kwargs: dict[str, Any] | None = None,
-        content_rule: str | None = None,
     ) -> ChatPrompt:
         """The prompt for `body`, which `request_class` of deepseek-recipe reads.
 
         With `continue_final_message`, a last message by the assistant is continued. Otherwise,
-        `add_generation_prompt` opens the assistant's next message. `content_rule` is the body of a
-        Lark rule that the content must follow, in place of a schema.
+        `add_generation_prompt` opens the assistant's next message.
         """
         template_kwargs = template_kwargs or {}
         if self.template is None and template_kwargs.get("reasoning_effort") is not None:
             body = body | {"reasoning_effort": template_kwargs["reasoning_effort"]}
-        schema = constraints.schema
-        if content_rule:
-            constraints = replace(constraints, schema=CONTENT_PLACEHOLDER)
+        schema = constraints.content.schema
         thinks_by_default = self.supports_thinking and not constraints.require_tool_call
         conversion_options = recipe.ConversionOptions(default_thinking_mode=thinks_by_default)
         with recipe_request(request_class, body) as unconverted:
@@ -208,7 +201,6 @@ class ChatFormat:
                 raise RequestError(
                     "without add_generation_prompt, no format, call or budget can be enforced"
                 )
-            template = template and _without_generation_prompt(template)
             if not self._is_harmony:  # Harmony's parser reads the header that the model writes.
                 parsing_options.thinking_initial_stage = CONTINUE_CONTENT
 
@@ -229,7 +221,6 @@ class ChatFormat:
                 in_final_channel=prompt.in_final_channel,
                 special_token_ids=template.special_token_ids,
             )
-            grammar = _with_content_rule(grammar, content_rule)
             harmony_parser = HarmonyParser(
                 thinking=thinking, has_tools=bool(tools), in_final_channel=prompt.in_final_channel
             )
@@ -238,18 +229,18 @@ class ChatFormat:
 
         if template:
             plain = self._template_format.build(
-                template,
                 conversation,
                 messages,
                 constraints,
                 template_kwargs,
                 self.max_model_len,
+                add_generation_prompt=add_generation_prompt,
             )
             parsing_options.thinking_initial_stage = CONTINUE_CONTENT
             return ChatPrompt(
                 request,
                 plain.token_ids,
-                _with_content_rule(plain.grammar, content_rule),
+                plain.grammar,
                 parsing_options,
                 tool_parser=plain.tool_parser,
                 strips_leading_space=self.tokenizer.adds_leading_space and not messages[-1].prefix,
@@ -259,7 +250,9 @@ class ChatFormat:
         if unsupported:
             raise RequestError(f"chat_template_kwargs: {min(unsupported)} is not supported")
         drop_thinking = template_kwargs.get("drop_thinking") is not False
-        token_ids = self._encode_deepseek(conversation, messages, schema, drop_thinking)
+        token_ids = self.deepseek_encoder.encode(
+            conversation, messages, schema, drop_thinking, self.max_model_len
+        )
         if not add_generation_prompt:
             del token_ids[-2:]  # the assistant's token, and the start or end of reasoning
         grammar = deepseek_grammar(
@@ -269,88 +262,7 @@ class ChatFormat:
             dsml_id=self._dsml_id,
             tags=self._dsml_tags,
         )
-        grammar = _with_content_rule(grammar, content_rule)
         return ChatPrompt(request, token_ids, grammar, parsing_options)
-
-    def _encode_deepseek(
-        self,
-        conversation: recipe.Conversation,
-        messages: list[recipe.Message],
-        schema: dict[str, Any] | None,
-        drop_thinking: bool,
-    ) -> list[int]:
-        is_any_object = schema == {"type": "object"}
-        try:
-            with_format = recipe.Conversation(
-                messages,
-                thinking_mode=conversation.thinking_mode,
-                tools=conversation.tools,
-                reasoning_effort=conversation.reasoning_effort,
-                response_format="json_object" if is_any_object else "text",
-                response_schema=None if is_any_object else schema,
-            )
-            rendered = self.encoding.render_conversation(with_format)
-        except (RuntimeError, ValueError, OverflowError) as error:
-            raise RequestError(f"cannot encode the prompt: {error}") from None
-        text = rendered.prompt
-        self.tokenizer.check_length(text, self.max_model_len)
-        # Only the ranges are markup: a user's spelling of a special token stays text. The library's
-        # `encode` gives the same ids, but takes gigabytes for a long message.
-        segments = []
-        special_tokens = []
-        segment_start = 0
-        for start, end in rendered.special_ranges:
-            segments.append(text[segment_start:start])
-            special_tokens.append(text[start:end])
-            segment_start = end
-        segments.append(text[segment_start:])
-        if conversation.thinking_mode and not drop_thinking:
-            segments, special_tokens = _restore_reasoning(segments, special_tokens, messages)
-
-        special_ids = []
-        for token in special_tokens:
-            token_id = self.tokenizer.backend.token_to_id(token)
-            if token_id is None:
-                raise RequestError(f"cannot encode the prompt: there is no token {token}")
-            special_ids.append(token_id)
-        return encode_segments(self._text_only_backend, segments, special_ids, self.max_model_len)
-
-
-def _restore_reasoning(
-    segments: list[str], special_tokens: list[str], messages: list[recipe.Message]
-) -> tuple[list[str], list[str]]:
-    """Put back the reasoning of earlier turns, which deepseek-recipe keeps only beside tools.
-
-    A prompt is its segments with a special token between each two.
-    """
-    assistant_token = recipe.SpecialToken.Assistant.default_str()
-    reasonings = (message.reasoning_content for message in messages if message.role == "assistant")
-    new_segments = segments[:1]
-    new_tokens: list[str] = []
-    for token, segment in zip(special_tokens, segments[1:], strict=True):
-        if new_tokens[-1:] == [assistant_token]:
-            reasoning = next(reasonings, None)
-            if token == markup.THINKING_END:
-                new_tokens.append(recipe.SpecialToken.ThinkingStart.default_str())
-                new_segments.append(reasoning or "")
-        new_tokens.append(token)
-        new_segments.append(segment)
-    return new_segments, new_tokens
-
-
-def _without_generation_prompt(template: ChatTemplate) -> ChatTemplate:
-    other = copy(template)
-    if template.source:
-        other.source = "{% set add_generation_prompt = false %}\n" + template.source
-    return other
-
-
-def _with_content_rule(grammar: str | None, content_rule: str | None) -> str | None:
-    if grammar is None or content_rule is None:
-        return grammar
-    placeholder = json_rule(CONTENT_PLACEHOLDER)
-    assert placeholder in grammar, "every format's grammar has a rule for the content's schema"
-    return grammar.replace(placeholder, content_rule, 1)
 
 
 def _token_id(tokenizer: Tokenizer, token: str) -> int:

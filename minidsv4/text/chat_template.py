@@ -55,8 +55,9 @@ class ChatTemplate:
         self,
         messages: list[dict[str, Any]],
         *,
-        continue_final_message: bool,
         template_kwargs: dict[str, Any],
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
     ) -> str:
         """The prompt's text, with the messages escaped."""
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -68,7 +69,7 @@ class ChatTemplate:
             (text,), _ = render_jinja_template(
                 conversations=[self.escape(messages)],
                 chat_template=self.source,
-                add_generation_prompt=not continue_final_message,
+                add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
                 **(named_tokens | template_kwargs),
             )

@@ -8,7 +8,7 @@ import re
 
 import tokenizers
 
-from minidsv4.errors import RequestError
+from minidsv4.errors import ContextLengthError, RequestError
 
 CHUNK_CHARS = 1 << 16
 MAX_CHUNK_BYTES = 1 << 20  # A chunk grows until the text can be cut.
@@ -34,8 +34,9 @@ def encode_segments(
         while start < len(text):
             # A smaller excess is left to the caller, whose error can then give the exact length.
             if len(token_ids) > max_tokens + CHUNK_CHARS:
-                raise RequestError(
-                    f"the text exceeds the maximum context length or limit of {max_tokens} tokens"
+                raise ContextLengthError(
+                    f"the text exceeds the maximum context length or limit of {max_tokens} tokens",
+                    num_prompt_tokens=max_tokens + 1,  # at least
                 )
             end = _find_cut(backend, text, start)
             token_ids += _encode_chunk(backend, text, start, end)

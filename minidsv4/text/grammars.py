@@ -19,11 +19,32 @@ JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_sepa
 ANY_TEXT = "(?s:.*)"
 
 
+@dataclass(frozen=True)
+class ContentFormat:
+    """What the content of an answer must be. At most one field is set."""
+
+    schema: dict[str, Any] | None = None
+    rule: str | None = None  # the body of a rule
+
+    @property
+    def is_free(self) -> bool:
+        return self.schema is None and self.rule is None
+
+    def rule_body(self) -> str:
+        if self.schema is not None:
+            return json_rule(self.schema)
+        return f"/{ANY_TEXT}/" if self.rule is None else self.rule
+
+    def grammar(self) -> str | None:
+        """The grammar of an output that is the content alone. None if any text will do."""
+        return None if self.is_free else f"start: {self.rule_body()}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class OutputConstraints:
     """What a chat request requires of its answer, whichever protocol it came in."""
 
-    schema: dict[str, Any] | None = None  # the JSON schema of the content
+    content: ContentFormat = ContentFormat()
     require_tool_call: bool = False
     named_tool: str | None = None  # the only tool that may be called
     single_tool_call: bool = False
@@ -32,7 +53,7 @@ class OutputConstraints:
 
     @property
     def allows_free_text(self) -> bool:
-        return self.schema is None and not self.require_tool_call
+        return self.content.is_free and not self.require_tool_call
 
     def allowed_tools(self, tools: Sequence[ToolDefinition]) -> list[ToolDefinition]:
         return [tool for tool in tools if self.named_tool in (None, tool.name)]
@@ -43,7 +64,7 @@ class OutputConstraints:
             self.require_tool_call or self.single_tool_call or self.strict_tools
         )
         limits_thinking = thinking and self.thinking_budget
-        return bool(self.schema is not None or limits_calls or limits_thinking)
+        return bool(not self.content.is_free or limits_calls or limits_thinking)
 
 
 def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
@@ -55,16 +76,10 @@ def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
     return f"%json {text}"
 
 
-def json_grammar(schema: dict[str, Any] | None) -> str | None:
-    """The grammar of an output that is one JSON value, if there is a schema."""
-    return None if schema is None else f"start: {json_rule(schema)}"
-
-
 def thinking_and_content_rules(constraints: OutputConstraints) -> list[str]:
     """The rules named `thinking` and `content`."""
     budget = f"[max_tokens={constraints.thinking_budget}]" if constraints.thinking_budget else ""
-    content = f"/{ANY_TEXT}/" if constraints.schema is None else json_rule(constraints.schema)
-    return [f"thinking{budget}: /{ANY_TEXT}/", f"content: {content}"]
+    return [f"thinking{budget}: /{ANY_TEXT}/", f"content: {constraints.content.rule_body()}"]
 
 
 def json_arguments_rules(

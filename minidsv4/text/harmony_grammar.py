@@ -9,7 +9,6 @@ from minidsv4.text.grammars import (
     ANY_TEXT,
     OutputConstraints,
     json_arguments_rules,
-    json_grammar,
     thinking_and_content_rules,
 )
 
@@ -24,7 +23,7 @@ def harmony_grammar(
 ) -> str | None:
     """None if any answer will do. A call ends the answer, so there is never a second."""
     if in_final_channel or not constraints.needs_grammar(tools, thinking):
-        return json_grammar(constraints.schema)
+        return constraints.content.grammar()
 
     def token(name: str) -> str:
         token_id = special_token_ids[f"<|{name}|>"]

@@ -53,7 +53,7 @@ def render_harmony_prompt(
     messages = conversation.messages[:-1] if is_continued else conversation.messages
     text = template.render(
         _template_messages(messages, schema),
-        continue_final_message=False,
+        add_generation_prompt=add_generation_prompt,
         template_kwargs=template.escape(template_kwargs | {"tools": tools or None}),
     )
     if not add_generation_prompt:

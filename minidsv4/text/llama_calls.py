@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from deepseek_recipe import ToolDefinition
 
 from minidsv4.engine.outputs import FinishReason
-from minidsv4.text.grammars import ANY_TEXT, OutputConstraints, json_arguments_rules, json_rule
+from minidsv4.text.grammars import ANY_TEXT, OutputConstraints, json_arguments_rules
 from minidsv4.text.markup import MARKED_PYTHON_TAG, PYTHON_TAG
 from minidsv4.text.tool_calls import AnswerEnd, ParsedCall, is_valid_arguments
 
@@ -84,8 +84,8 @@ def llama_grammar(
         opening = json.dumps(f'{{"name": "{tool.name}", "parameters": ')
         calls.append(f'{opening} arguments_{index} "}}"')
     rules = ["call: " + " | ".join(calls), *json_arguments_rules(constraints, allowed_tools)]
-    if constraints.schema is not None:
-        rules.append(f"content: {json_rule(constraints.schema)}")
+    if not constraints.content.is_free:
+        rules.append(f"content: {constraints.content.rule_body()}")
 
     tag = f"<[{python_tag_id}]>"
     answers = [f"{tag}? call" if allows_untagged else f"{tag} call"]

@@ -9,7 +9,7 @@ from deepseek_recipe import Conversation, Message, ToolCall, ToolDefinition
 
 from minidsv4.errors import RequestError
 from minidsv4.text.chat_template import ChatTemplate
-from minidsv4.text.grammars import OutputConstraints, json_grammar
+from minidsv4.text.grammars import OutputConstraints
 from minidsv4.text.llama_calls import LlamaToolParser, llama_grammar
 from minidsv4.text.markup import END_OF_MESSAGE, MARKED_PYTHON_TAG, PYTHON_TAG
 from minidsv4.text.tool_calls import is_valid_json
@@ -45,14 +45,16 @@ class TemplateFormat:
 
     def build(
         self,
-        template: ChatTemplate,
         conversation: Conversation,
         messages: list[Message],
         constraints: OutputConstraints,
         template_kwargs: dict[str, Any],
         max_model_len: int,
+        *,
+        add_generation_prompt: bool,
     ) -> TemplatePrompt:
         """The prompt for `messages`. If the last is marked as a prefix, the model continues it."""
+        template = self._template
         if conversation.thinking_mode:
             raise RequestError("thinking is supported for DeepSeek and gpt-oss models only")
         tools = conversation.tools
@@ -67,16 +69,17 @@ class TemplateFormat:
         text = template.render(
             _template_messages(messages),
             continue_final_message=is_continued,
+            add_generation_prompt=add_generation_prompt,
             template_kwargs=template_kwargs,
         )
         token_ids = template.encode(text, max_model_len)
 
-        grammar = json_grammar(constraints.schema)
+        grammar = constraints.content.grammar()
         if self._python_tag_id is None:
             return TemplatePrompt(token_ids, grammar, None)
         # Without its tag, a call could not be told from the JSON that a response format asks for.
-        wants_json_content = constraints.schema is not None and not constraints.require_tool_call
-        allows_untagged = not (wants_json_content or is_continued)
+        wants_format = not constraints.content.is_free and not constraints.require_tool_call
+        allows_untagged = not (wants_format or is_continued)
         if tools:
             grammar = llama_grammar(
                 constraints,
@@ -102,9 +105,7 @@ class TemplateFormat:
 
     def _render_probe(self, messages: list[dict[str, Any]]) -> str:
         template_kwargs = {"tools": [_template_tool(PROBE_TOOL)]}
-        return self._template.render(
-            messages, continue_final_message=False, template_kwargs=template_kwargs
-        )
+        return self._template.render(messages, template_kwargs=template_kwargs)
 
 
 def _template_tool(tool: ToolDefinition) -> dict[str, Any]:

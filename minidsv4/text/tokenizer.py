@@ -12,7 +12,7 @@ import tokenizers
 
 from minidsv4.configs.files import named_token, read_chat_template, read_tokenizer_config
 from minidsv4.configs.options import EngineOptions
-from minidsv4.errors import RequestError, StartupError
+from minidsv4.errors import ContextLengthError, RequestError, StartupError
 from minidsv4.text.chunked_encoding import encode_in_chunks
 
 Prompt = str | Sequence[int]
@@ -106,8 +106,9 @@ class Tokenizer:
                 f"a text of {len(text)} characters exceeds the limit of {MAX_CHARACTERS}"
             )
         if len(text) > max_tokens * self._max_token_chars:
-            raise RequestError(
-                f"{len(text)} characters exceed the maximum context length of {max_tokens} tokens"
+            raise ContextLengthError(
+                f"{len(text)} characters exceed the maximum context length of {max_tokens} tokens",
+                num_prompt_tokens=max_tokens + 1,  # at least
             )
 
     def encode(

@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 from minidsv4 import RequestError
 from minidsv4.configs.options import EngineOptions
 from minidsv4.text.chat_format import ChatFormat
-from minidsv4.text.grammars import OutputConstraints
+from minidsv4.text.grammars import ContentFormat, OutputConstraints
 from minidsv4.text.markup import SENTINEL
 from minidsv4.text.tokenizer import Tokenizer
 
@@ -42,7 +42,7 @@ def written(content, calls, chat_format):
         for i, (name, arguments) in enumerate(calls)
     ]
     messages = [recipe.UserMessage("q"), recipe.AssistantMessage(content, "a < b", made or None)]
-    tokens = chat_format.encoding.with_tokenizer(RECIPE_TOKENIZER).encode(
+    tokens = chat_format.deepseek_encoder.encoding.with_tokenizer(RECIPE_TOKENIZER).encode(
         recipe.Conversation(messages, tools=[recipe.ToolDefinition("edit")])
     )
     assistant = DEEPSEEK.tokenizer.backend.token_to_id("<｜Assistant｜>")
@@ -129,9 +129,17 @@ def test_a_reply_that_spells_markup_in_ordinary_tokens_stays_text():
         ),
         (OutputConstraints(single_tool_call=True), reply("", ("edit", {})), True),
         (OutputConstraints(single_tool_call=True), reply("", ("edit", {}), ("view", {})), False),
-        (OutputConstraints(schema={"type": "object"}), reply('{"a": [1, 2]}'), True),
-        (OutputConstraints(schema={"type": "object"}), reply("", ("edit", ARGUMENTS)), True),
-        (OutputConstraints(schema={"type": "object"}), reply("Text."), False),
+        (
+            OutputConstraints(content=ContentFormat({"type": "object"})),
+            reply('{"a": [1, 2]}'),
+            True,
+        ),
+        (
+            OutputConstraints(content=ContentFormat({"type": "object"})),
+            reply("", ("edit", ARGUMENTS)),
+            True,
+        ),
+        (OutputConstraints(content=ContentFormat({"type": "object"})), reply("Text."), False),
     ],
 )
 def test_the_grammar_allows_what_deepseeks_library_writes(
@@ -244,7 +252,7 @@ def test_a_prompt_has_the_ids_that_deepseeks_library_gives(chat_format, repeats)
     roomy = copy(chat_format)
     roomy.max_model_len = 1 << 20
     prompt = build_prompt(roomy, messages=messages, tools=TOOLS)
-    encoding = chat_format.encoding.with_tokenizer(RECIPE_TOKENIZER)
+    encoding = chat_format.deepseek_encoder.encoding.with_tokenizer(RECIPE_TOKENIZER)
     assert prompt.token_ids == encoding.encode(prompt.request.conversation)
 
 

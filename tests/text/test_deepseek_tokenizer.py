@@ -61,7 +61,7 @@ def test_prompts_are_those_of_deepseeks_library_and_spellings_stay_text(
 ):
     added = v4.tokenizer.backend.get_added_tokens_decoder()
     spellings = "".join(token.content for token in added.values() if "place" not in token.content)
-    encoding = v4.encoding.with_tokenizer(recipe_tokenizer)
+    encoding = v4.deepseek_encoder.encoding.with_tokenizer(recipe_tokenizer)
     markup = []
     for text in (TEXT, spellings):
         body = {"messages": conversation(text), "tools": TOOLS, "reasoning_effort": effort}

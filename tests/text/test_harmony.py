@@ -23,7 +23,7 @@ from minidsv4.configs.options import EngineOptions
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.engine.outputs import Output
 from minidsv4.text.chat_format import ChatFormat
-from minidsv4.text.grammars import OutputConstraints
+from minidsv4.text.grammars import ContentFormat, OutputConstraints
 from minidsv4.text.output_processor import OutputProcessor
 from minidsv4.text.tokenizer import Tokenizer
 
@@ -133,7 +133,7 @@ def test_each_protocol_sets_the_effort(chat_format, asked, told):
 
 def test_the_prompt_holds_the_schema_and_the_start_of_the_answer(chat_format):
     assert f"## answer\n\n{json.dumps(WEATHER)}" in prompt(
-        chat_format, constraints=OutputConstraints(schema=WEATHER)
+        chat_format, constraints=OutputConstraints(content=ContentFormat(WEATHER))
     )
     no_thought = f"assistant<|channel|>analysis<|message|>{AGAIN}"
     assert prompt(chat_format, reasoning_effort="none").endswith(no_thought + FINAL)
@@ -275,15 +275,27 @@ def test_an_answer_that_spells_markup_in_ordinary_tokens_stays_text(chat_format)
         (OutputConstraints(require_tool_call=True, named_tool="view"), EDIT + JSON, False),
         (OutputConstraints(single_tool_call=True), EDIT + '{"anything": 1}', True),
         (OutputConstraints(single_tool_call=True), EDIT + "{}" + AGAIN + EDIT + "{}", False),
-        (OutputConstraints(schema={"type": "object"}), THOUGHT + FINAL + '{"a": [1, 2]}', True),
         (
-            OutputConstraints(schema={"type": "object"}),
+            OutputConstraints(content=ContentFormat({"type": "object"})),
+            THOUGHT + FINAL + '{"a": [1, 2]}',
+            True,
+        ),
+        (
+            OutputConstraints(content=ContentFormat({"type": "object"})),
             "<|channel|>final <|constrain|>json<|message|>{}",
             True,
         ),
-        (OutputConstraints(schema={"type": "object"}), THOUGHT + EDIT + JSON, True),
-        (OutputConstraints(schema={"type": "object"}), THOUGHT + FINAL + "Text.", False),
-        (OutputConstraints(schema={"type": "object"}), PREAMBLE + FINAL + "{}", False),
+        (OutputConstraints(content=ContentFormat({"type": "object"})), THOUGHT + EDIT + JSON, True),
+        (
+            OutputConstraints(content=ContentFormat({"type": "object"})),
+            THOUGHT + FINAL + "Text.",
+            False,
+        ),
+        (
+            OutputConstraints(content=ContentFormat({"type": "object"})),
+            PREAMBLE + FINAL + "{}",
+            False,
+        ),
     ],
 )
 def test_the_grammar_allows_harmony_and_no_more(chat_format, folder, constraints, answer, allowed):

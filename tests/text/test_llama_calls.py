@@ -26,7 +26,7 @@ from serving import HELLO
 from transformers import PreTrainedTokenizerFast
 
 from minidsv4 import RequestError
-from minidsv4.text.grammars import OutputConstraints
+from minidsv4.text.grammars import ContentFormat, OutputConstraints
 
 TAG = "<|python_tag|>"
 EDIT = json.dumps({"name": "edit", "parameters": ARGUMENTS}, ensure_ascii=False)
@@ -37,7 +37,7 @@ VIEWED = ("view", {"path": "x"})
 FORCED = OutputConstraints(require_tool_call=True)
 NAMED = OutputConstraints(require_tool_call=True, named_tool="view")
 SINGLE = OutputConstraints(single_tool_call=True)
-JSON_FORMAT = OutputConstraints(schema={"type": "object"})
+JSON_FORMAT = OutputConstraints(content=ContentFormat({"type": "object"}))
 
 
 @pytest.fixture(scope="module")

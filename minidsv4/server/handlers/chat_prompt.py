@@ -46,9 +46,8 @@ def build_chat_prompt(
     """With `strict`, unknown `chat_template_kwargs` are refused."""
     policy = call_policy(request.tool_choice)
     tools = read_tools(request.tools, policy, "chat")
-    content = content_format(request)
     constraints = OutputConstraints(
-        schema=content.schema,
+        content=content_format(request),
         require_tool_call=policy.mode == "required",
         named_tool=policy.named_tool,
         single_tool_call=not request.parallel_tool_calls,
@@ -72,6 +71,5 @@ def build_chat_prompt(
         continue_final_message=request.continue_final_message,
         add_generation_prompt=request.add_generation_prompt is not False,
         template_kwargs=_template_kwargs(chat_format, request, strict),
-        content_rule=content.rule,
     )
     return prompt, tools

@@ -12,7 +12,6 @@ from minidsv4.server.protocol import CompletionRequest
 from minidsv4.server.serialization import sse_event
 from minidsv4.server.served_model import ServedModel
 from minidsv4.server.structured_outputs import content_format
-from minidsv4.text.grammars import json_grammar
 from minidsv4.text.output_processor import OutputProcessor
 from minidsv4.text.text_offsets import TextOffsets
 from minidsv4.text.tokenizer import MAX_TOKENS, as_prompt_list
@@ -27,10 +26,9 @@ def _sampling_params(request: CompletionRequest) -> SamplingParams:
         prompt_logprobs_from = request.prompt_logprobs_from or 1
     elif request.prompt_logprobs_from:
         raise RequestError("prompt_logprobs_from needs echo and logprobs, or prompt_logprobs")
-    content = content_format(request)
     return request.to_sampling_params(
         max_tokens=request.max_output_tokens(),
-        grammar=f"start: {content.rule}" if content.rule else json_grammar(content.schema),
+        grammar=content_format(request).grammar(),
         logprobs=request.engine_logprobs(request.logprobs),
         prompt_logprobs_from=prompt_logprobs_from,
     )

@@ -36,9 +36,8 @@ def build_messages_prompt(model: ServedModel, request: CountTokensRequest) -> Ch
         raise error
     policy = _call_policy(request.tool_choice)
     tools = read_tools(request.tools, policy, "messages")
-    content = content_format(request)
     constraints = OutputConstraints(
-        schema=content.schema,
+        content=content_format(request),
         require_tool_call=policy.mode == "required",
         named_tool=policy.named_tool,
         single_tool_call=request.tool_choice.disable_parallel_tool_use,
@@ -58,7 +57,6 @@ def build_messages_prompt(model: ServedModel, request: CountTokensRequest) -> Ch
         body,
         constraints,
         continue_final_message=ends_with_assistant,
-        content_rule=content.rule,
     )
 
 

@@ -49,9 +49,8 @@ def build_responses_prompt(
         if local_name in tools.strict_names
     }
 
-    content = content_format(request)
     constraints = OutputConstraints(
-        schema=content.schema,
+        content=content_format(request),
         require_tool_call=policy.mode == "required",
         named_tool=policy.named_tool,
         single_tool_call=not request.parallel_tool_calls,
@@ -65,9 +64,7 @@ def build_responses_prompt(
         "tools": tools.definitions,
         "tool_choice": "none" if policy.mode == "none" else "auto",
     }
-    prompt = model.chat_format.build_prompt(
-        recipe.ResponsesRequest, body, constraints, content_rule=content.rule
-    )
+    prompt = model.chat_format.build_prompt(recipe.ResponsesRequest, body, constraints)
     return ResponsesPrompt(prompt, tools, namespace_tools)
 
 
