@@ -54,6 +54,11 @@ class GrammarQueue:
     def __len__(self) -> int:
         return len(self._pending)
 
+    @property
+    def num_busy_cores(self) -> int:
+        """At most this many grammars are compiling."""
+        return min(len(self), NUM_QUICK_THREADS + NUM_SLOW_THREADS)
+
     def submit(self, command: ipc.AddRequests, grammar: str) -> None:
         compilation = Compilation(command, grammar)
         self._pending[command.first_request_id] = compilation

@@ -55,11 +55,14 @@ class Worker:
     def __init__(self, options: EngineOptions) -> None:
         _leave_shutdown_to_parent()
         # Importing torch takes seconds, so it comes after the signals are set.
+        import torch
+
         from minidsv4.engine.engine import Engine
         from minidsv4.engine.startup.cluster import watch_ranks
 
         self._shutting_down = False
         self.engine = Engine(options)
+        self._max_threads = torch.get_num_threads()
         watch_ranks(self.engine.tp, self._on_rank_lost)
         gc.freeze()  # Otherwise each full collection walks all of torch, between two steps.
 
@@ -90,6 +93,15 @@ class Worker:
                 case ipc.Shutdown():
                     self._shut_down()
         return outputs + self.engine.step()
+
+    def leave_cores_free(self, num_cores: int) -> None:
+        """PyTorch's threads meet after each operation, so one that shares a core stalls all."""
+        import torch
+
+        num_threads = max(1, self._max_threads - num_cores)
+        # Ranks must round alike, and a sum's order depends on the number of threads.
+        if num_threads != torch.get_num_threads() and self.engine.tp.world_size == 1:
+            torch.set_num_threads(num_threads)
 
     def stats(self, num_compiling: int) -> ipc.EngineStats:
         scheduler = self.engine.scheduler
@@ -205,6 +217,7 @@ def _leader_step(worker: Worker, front_end: FrontEndConnection, compiling: Gramm
                 commands.append(item)
             case ipc.Shutdown():
                 commands.append(item)
+    worker.leave_cores_free(compiling.num_busy_cores)
     outputs += worker.step(commands, grammar_processes)
     front_end.send(ipc.StepReport.create(outputs, worker.stats(len(compiling))))
 
