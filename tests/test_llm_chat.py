@@ -63,6 +63,9 @@ def test_tool_calls_whole_and_streamed(plain):
     assert "".join(delta.text for delta in deltas) == "Sure."
     assert "".join(piece.get("arguments", "") for piece in pieces) == call["function"]["arguments"]
 
+    (answer,) = plain.chat(HELLO, params, tools=[{"type": "custom", "custom": {"name": "view"}}])
+    assert [call["custom"] for call in answer.tool_calls] == [{"name": "view", "input": "a.txt"}]
+
 
 @pytest.mark.parametrize(
     ("messages", "fields", "words"),

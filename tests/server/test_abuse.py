@@ -9,16 +9,19 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from serving import ENVIRONMENT, HELLO, ROOT, SMALL, serve, until
 
 from benchmarks import abuses
 from minidsv4 import RequestError, SamplingParams
 from minidsv4.engine.outputs import Limits, Logprobs, Output
 from minidsv4.server.handlers import base
+from minidsv4.server.worker import Worker
 
 # This is short enough for a prompt, and takes several times the server's limit to compile.
 COSTLY = {"type": "object", "patternProperties": {f"^{index}_": {} for index in range(220)}}
@@ -213,3 +216,16 @@ def test_the_soaks_verdict(monkeypatch, fault, passed):
         "memory_mib": {"engine": [50, 100, 100, 109]},
     }
     assert report(Result(**sound | fault)) == passed
+
+
+@pytest.mark.parametrize(("world_size", "expected"), [(1, [3, 1, 4]), (2, [4, 4, 4])])
+def test_a_lone_rank_leaves_cores_to_the_compilers(request, world_size, expected):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(4)
+    engine = SimpleNamespace(tp=SimpleNamespace(world_size=world_size))
+    worker = SimpleNamespace(engine=engine, _max_threads=4)
+    threads = []
+    for num_cores in (1, 9, 0):
+        Worker.leave_cores_free(worker, num_cores)
+        threads.append(torch.get_num_threads())
+    assert threads == expected
