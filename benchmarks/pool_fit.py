@@ -4,6 +4,7 @@ It needs no GPU: the engine's own pool sizes and scheduler run, without the mode
 request is admitted.
 """
 
+from array import array
 from dataclasses import replace
 
 from minidsv4 import SamplingParams
@@ -30,7 +31,7 @@ def prompt_only_request(request_id: int, length: int) -> Request:
     """It may not grow, so after its prefill it only keeps its pages."""
     return Request(
         id=request_id,
-        token_ids=[request_id] * length,
+        token_ids=array("i", [request_id] * length),
         params=SamplingParams(),
         num_prompt_tokens=length,
         max_num_tokens=length,
@@ -49,11 +50,11 @@ def num_fitting(kv_pool: str, max_requests: int, length: int) -> int:
     num_pages = choose_pool_size(options, capacity, probe, CACHE_BYTES).num_pages
     pool = loaded.create_pool(replace(probe.layout, num_pages=num_pages))
     cache = KVCacheManager(pool, max_requests, prefix_caching=True)
-    scheduler = Scheduler(cache, max_rows=8192, replay_enabled=True, budget=None)
+    scheduler = Scheduler(cache, max_rows=8192)
 
     for request_id in range(min(max_requests, 10_000_000 // length)):
         scheduler.add(prompt_only_request(request_id, length))
-    while step := scheduler.schedule_without_preemption():
+    while step := scheduler.try_schedule():
         for span in step.spans:
             scheduler.confirm(span, span.num_rows - span.num_unsampled)
     return sum(request.num_computed_tokens == length for request in scheduler.running)

@@ -81,6 +81,13 @@ class EngineOptions(BaseModel):
     max_num_batched_tokens: TokenCount | None = Field(
         None, ge=1, description="most rows in one step"
     )
+    target_step_ms: float | None = Field(
+        None,
+        gt=0,
+        le=1e9,
+        description="cut prefills so that a step in which other callers decode takes this long "
+        "(default: on a GPU 50, or more where prefills would be too slow; on a CPU no limit)",
+    )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="share of the GPU's memory to use"
     )

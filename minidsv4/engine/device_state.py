@@ -14,7 +14,7 @@ from minidsv4.engine.step import Span, Step
 from minidsv4.engine.transfer import upload
 from minidsv4.kernels.ops.spans import Rows, SpanTable, accept_tokens, expand_spans, token_history
 from minidsv4.mem_cache.pools import BaseSWAKVPool
-from minidsv4.mem_cache.translator import SINK, KVIndexTranslator, Space
+from minidsv4.mem_cache.translator import SINK, KVIndexTranslator, PageUpdate, Space
 
 NUM_SPAN_FIELDS = len(dataclasses.fields(SpanTable))
 
@@ -52,23 +52,36 @@ class DeviceState:
         for span in step.admitted:
             self._load_request(span)
         if step.page_updates:
-            updates = upload(step.page_updates, self.device, np.int32)
-            space, request_index, index_in_request, page = updates.unbind(1)
-            self.translator.page_tables[space, request_index, index_in_request] = page
+            self._load_pages(step.page_updates)
 
-        spans = [
-            (span.request_index, span.num_rows, span.num_skipped, span.num_unsampled)
-            for span in step.spans
-        ]
         buffer = np.zeros(self._step_buffer.shape, np.int64)
-        buffer[:NUM_SPAN_FIELDS, : len(spans)] = np.transpose(spans)
-        buffer[NUM_SPAN_FIELDS, :2] = (len(step.decodes), step.num_proposals)
+        request_indices, num_rows, num_skipped, num_rebuilding, num_unsampled, totals = buffer
+        request_indices[: len(step.spans)] = [span.request_index for span in step.spans]
+        num_rows[: len(step.decodes)] = 1
+        for index, span in enumerate(step.prefills, len(step.decodes)):
+            num_rows[index] = span.num_rows
+            num_skipped[index] = span.num_skipped
+            num_rebuilding[index] = span.num_rebuilding
+            num_unsampled[index] = span.num_unsampled
+        totals[:2] = (len(step.decodes), step.num_proposals)
         self._step_buffer.copy_(upload(buffer, self.device))
+
+    def _load_pages(self, updates: list[PageUpdate]) -> None:
+        page_tables = self.translator.page_tables
+        _, num_indices, max_pages = page_tables.shape
+        places: list[int] = []  # in the flattened tables
+        pages: list[int] = []
+        for update in updates:
+            first = (update.space * num_indices + update.request_index) * max_pages + update.first
+            places += range(first, first + len(update.pages))
+            pages += update.pages
+        page_tables.view(-1)[upload(places, self.device)] = upload(pages, self.device, np.int32)
 
     def _load_request(self, span: Span) -> None:
         request = span.request
         index = span.request_index
-        token_ids = upload(request.token_ids, self.device, np.int32)
+        # An array cannot grow while a tensor views it, so the upload gets a copy.
+        token_ids = upload(request.token_ids[:], self.device, np.int32)
         self.token_ids[index, : len(token_ids)] = token_ids
         self.num_computed[index].fill_(request.num_computed_tokens)
         self.replay_starts[index].fill_(request.replay_start)
@@ -89,7 +102,7 @@ class DeviceState:
         requests = rows.request_indices
         positions = rows.positions
         history = token_history(self.token_ids, requests, positions, self.history_length)
-        full_write_slots = translator.write_slots(Space.FULL, requests, positions)
+        full_write_slots = translator.write_slots(Space.FULL, requests, rows.full_write_positions)
 
         width = pool.num_window_read_slots
         window = replay_window = requests.new_empty(shape.num_rows, 0)

@@ -3,6 +3,8 @@
 import hashlib
 import random
 import secrets
+from array import array
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +24,7 @@ from minidsv4.engine.startup.cluster import join_ranks
 from minidsv4.engine.startup.device import choose_device
 from minidsv4.engine.startup.loading import Weights, with_device_defaults
 from minidsv4.engine.startup.reloading import replace_weights
+from minidsv4.engine.startup.step_cost import create_step_limit
 from minidsv4.engine.startup.warmup import create_budget
 from minidsv4.engine.step import Step
 from minidsv4.engine.trace import Trace
@@ -69,8 +72,8 @@ class Engine:
         self.max_requests = capacity.max_requests
         self.cache = KVCacheManager(self.pool, capacity.max_requests, options.enable_prefix_caching)
         self.budget = create_budget(options, self.runner, capacity)
-        replay_enabled = options.decoder_replay != "off"
-        self.scheduler = Scheduler(self.cache, capacity.max_rows, replay_enabled, self.budget)
+        step_limit = create_step_limit(options, self.runner, capacity)
+        self.scheduler = Scheduler(self.cache, capacity.max_rows, self.budget, step_limit)
 
         self.requests: dict[int, Request] = {}
         self.launched: LaunchedStep | None = None
@@ -90,8 +93,12 @@ class Engine:
         params: SamplingParams,
         choice: int = 0,
         matcher: Matcher | None = None,
+        caller: Hashable = None,
     ) -> None:
         """`choice` tells apart the `n` answers to one prompt under one seed.
+
+        Requests with the same `caller` share one turn in the scheduler. By default it is the
+        request's id.
 
         A grammar needs its `matcher` on rank 0 alone, whose tokens the other ranks take. The caller
         aborts a request whose output has an error.
@@ -108,7 +115,7 @@ class Engine:
         seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
         request = Request(
             id=request_id,
-            token_ids=list(prompt),
+            token_ids=array("i", prompt),
             params=params,
             num_prompt_tokens=len(prompt),
             max_num_tokens=max_num_tokens,
@@ -116,6 +123,7 @@ class Engine:
             noise_seed=noise_seed(seed, choice),
             replay_start=self.model.replay_start(self.options.decoder_replay, first_scored_token),
             next_scored_token=first_scored_token,
+            caller=request_id if caller is None else caller,
             matcher=matcher,
             trace=self._new_trace(params),
         )
@@ -135,9 +143,9 @@ class Engine:
         self.launched = None
         prefix_caching = self.options.enable_prefix_caching
         self.cache = KVCacheManager(self.pool, self.max_requests, prefix_caching)
-        self.scheduler.cache = self.cache
-        self.scheduler.waiting.clear()
-        self.scheduler.running.clear()
+        old = self.scheduler
+        self.scheduler = Scheduler(self.cache, old.max_rows, old.budget, old.step_limit)
+        self.scheduler.preemptions = old.preemptions
 
     @torch.no_grad()
     def load_weights(self, weights: Weights) -> None:
@@ -156,6 +164,7 @@ class Engine:
             return self._collect()
         with tracing(self.runner.stages, step):
             forward = self.runner.forward(step)
+            self.scheduler.publish(step)
             # This comes before sampling, because a grammar's mask depends on the previous token.
             outputs = self._collect()
             self.launched = LaunchedStep(step, self.runner.sample(step, forward))

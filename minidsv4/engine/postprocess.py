@@ -12,20 +12,23 @@ def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> l
     token_ids = sampled.token_ids.tolist()
     logprobs = _to_list(sampled.logprobs)
     prompt_logprobs = _to_list(sampled.prompt_logprobs)
+    firsts, kept_counts = sampled.kept.T.tolist()
+    num_drafting = len(step.decodes) if step.num_proposals else 0
     outputs = []
     scored_end = 0
-    for index, (first, num_kept) in enumerate(sampled.kept.tolist()):
-        span = step.spans[index]
+    for index, (span, first, num_kept) in enumerate(
+        zip(step.spans, firsts, kept_counts, strict=True)
+    ):
         scored_start = scored_end
         scored_end += len(span.scored_rows)
         request = span.request
-        if request not in scheduler.running:  # it ended while this step was in flight
-            continue
+        if span.admission_order != request.admission_order:
+            continue  # It ended or was preempted while this step was in flight.
 
         new_tokens, finish_reason = _append_tokens(request, token_ids[first : first + num_kept])
         scheduler.confirm(span, len(new_tokens))
         request.num_skipped_rows += span.num_skipped
-        if step.num_proposals and index < len(step.decodes):
+        if index < num_drafting:
             request.num_drafts += 1
             request.num_accepted_tokens += num_kept - 1
         # Only rank 0 knows of an error, so ending the request is left to the caller.
@@ -42,10 +45,12 @@ def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> l
             accepted_tokens=request.num_accepted_tokens,
         )
         num_top = request.params.logprobs
-        output.prompt_logprobs = _truncate(prompt_logprobs[scored_start:scored_end], num_top or 0)
+        if span.scored_rows:
+            scored = prompt_logprobs[scored_start:scored_end]
+            output.prompt_logprobs = _truncate(scored, num_top or 0)
         if num_top is not None:
             output.logprobs = _truncate(logprobs[first : first + len(new_tokens)], num_top)
-        if output.tokens or output.prompt_logprobs or output.finish_reason:
+        if new_tokens or span.scored_rows or finish_reason:
             outputs.append(output)
     return outputs
 

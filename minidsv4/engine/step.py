@@ -1,7 +1,10 @@
 """The host's plan for one step."""
 
+from array import array
 from dataclasses import dataclass, field
 from functools import cached_property
+
+import msgspec
 
 from minidsv4.batch import BatchShape
 from minidsv4.configs.sampling import SamplingParams
@@ -9,8 +12,7 @@ from minidsv4.engine.request import Request
 from minidsv4.mem_cache.translator import SINK, PageUpdate
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(msgspec.Struct, frozen=True, gc=False):  # far quicker to make than a dataclass
     """Consecutive rows of one request.
 
     They start at the request's `num_computed` on the device, which the host may not know yet. The
@@ -20,8 +22,10 @@ class Span:
 
     request: Request
     request_index: int
+    admission_order: int | None = None  # differs from the request's once that ends or is preempted
     num_rows: int = 1
     num_skipped: int = 0  # so many of the first rows lie before the replay start
+    num_rebuilding: int = 0  # so many of the first rows must not write to their shared full pages
     num_unsampled: int = 0  # so many of the first rows yield no token
     scored_rows: range = range(0)  # offsets of the rows that give the next prompt token's logprob
     max_advance: int = 1  # `num_computed` grows by at most this
@@ -42,7 +46,7 @@ class Step:
 
     @cached_property
     def num_rows(self) -> int:
-        return self.num_proposals + sum(span.num_rows for span in self.spans)
+        return len(self.decodes) + self.num_proposals + sum(span.num_rows for span in self.prefills)
 
     @cached_property
     def num_replay_rows(self) -> int:
@@ -94,7 +98,7 @@ def dummy_step(num_rows: int, max_seq_len: int, num_skipped: int = 0) -> Step:
     """For warm-up and capture. Its rows belong to the sink's request, so they write to no page."""
     request = Request(
         id=-1,
-        token_ids=[],
+        token_ids=array("i"),
         params=SamplingParams(),
         num_prompt_tokens=0,
         max_num_tokens=0,
@@ -103,5 +107,5 @@ def dummy_step(num_rows: int, max_seq_len: int, num_skipped: int = 0) -> Step:
         replay_start=0,
         next_scored_token=0,
     )
-    span = Span(request, SINK, num_rows, num_skipped, num_unsampled=num_rows)
+    span = Span(request, SINK, num_rows=num_rows, num_skipped=num_skipped, num_unsampled=num_rows)
     return Step(decodes=[], prefills=[span], num_proposals=0, max_seq_len=max_seq_len)

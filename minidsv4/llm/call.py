@@ -21,7 +21,7 @@ class Call:
         self.num_output_tokens = 0
 
     def start(self, engine: AnyEngine) -> None:
-        engine.add(self.request_ids.start, self.groups)
+        engine.add(self.request_ids.start, self.groups, self.streamed)
 
     def step(self, engine: AnyEngine) -> list[tuple[int, Completion]]:
         """The new deltas, each with its answer's number."""

@@ -23,19 +23,24 @@ class LocalEngine:
         self._grammars = Grammars(options.tokenizer_folder(), self.engine.config)
         self._traces: dict[int, Trace] = {}  # They outlive their requests, until they are taken.
 
-    def add(self, first_request_id: int, groups: list[PromptGroup]) -> None:
-        """Add `n` requests for each group, with consecutive ids."""
+    def add(self, first_request_id: int, groups: list[PromptGroup], streamed: bool) -> None:
+        """Add `n` requests for each group, with consecutive ids.
+
+        A call is one caller to the scheduler, and so gets full steps. If it is `streamed`, the gaps
+        between tokens matter, and each group is a caller.
+        """
         request_id = first_request_id
         grammar_process = None
         for group in groups:
             params = group.params
+            caller = request_id if streamed else first_request_id
             for choice in range(params.n):
                 matcher = None
                 if params.grammar is not None:
                     grammar_process = grammar_process or self._grammars.start_worker()
                     grammar_process.compile(params.grammar)
                     matcher = grammar_process.matcher(params.grammar)
-                self.engine.add(request_id, group.token_ids, params, choice, matcher)
+                self.engine.add(request_id, group.token_ids, params, choice, matcher, caller)
                 trace = self.engine.requests[request_id].trace
                 if trace:
                     self._traces[request_id] = trace

@@ -125,10 +125,11 @@ class RemoteEngine:
             raise message.error()
         self.limits = message.limits
 
-    def add(self, first_request_id: int, groups: list[PromptGroup]) -> None:
+    def add(self, first_request_id: int, groups: list[PromptGroup], streamed: bool) -> None:
         request_id = first_request_id
         for group in groups:
-            command = ipc.AddRequests.create(request_id, [group.token_ids], group.params)
+            caller = request_id if streamed else first_request_id
+            command = ipc.AddRequests.create(request_id, [group.token_ids], group.params, caller)
             self._commands.append(command)
             request_id += group.params.n
 

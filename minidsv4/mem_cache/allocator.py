@@ -2,9 +2,8 @@
 
 from collections import OrderedDict
 
-from minidsv4.mem_cache.translator import SINK, Space
-
-PageKey = tuple[Space, bytes]  # with the hash of all tokens up to the page's end
+from minidsv4.mem_cache.prefix import PageKey
+from minidsv4.mem_cache.translator import SINK
 
 
 class PageAllocator:
@@ -16,7 +15,7 @@ class PageAllocator:
         self.ref_counts: dict[int, int] = {}  # of the pages that requests hold
         self.evictable: OrderedDict[int, None] = OrderedDict()  # least recently released first
         self.page_of: dict[PageKey, int] = {}  # the prefix cache
-        self.key_of: dict[int, PageKey] = {}
+        self.keys_of: dict[int, tuple[PageKey, ...]] = {}
 
     @property
     def num_available(self) -> int:
@@ -27,33 +26,40 @@ class PageAllocator:
             page = self.free.pop()
         else:
             page, _ = self.evictable.popitem(last=False)
-            del self.page_of[self.key_of.pop(page)]
+            for key in self.keys_of.pop(page):
+                del self.page_of[key]
         assert page not in self.ref_counts
         self.ref_counts[page] = 1
         return page
 
-    def acquire_cached(self, key: PageKey) -> int:
-        page = self.page_of[key]
-        self.evictable.pop(page, None)
-        self.ref_counts[page] = self.ref_counts.get(page, 0) + 1
-        return page
+    def num_evictable(self, pages: list[int]) -> int:
+        return sum(map(self.evictable.__contains__, pages))
+
+    def acquire_cached(self, pages: list[int]) -> None:
+        for page in pages:
+            if page in self.ref_counts:
+                self.ref_counts[page] += 1
+            else:
+                del self.evictable[page]
+                self.ref_counts[page] = 1
 
     def publish(self, page: int, key: PageKey) -> None:
         """Offer a written page to the prefix cache.
 
-        If an equal page is cached already, this one stays private. Its holder must not swap it for
+        If the key has a page already, that one stays. The holder of this one must not swap it for
         the other, which may lack the entries after the cut that the holder has written.
         """
         if key not in self.page_of:
             self.page_of[key] = page
-            self.key_of[page] = key
+            self.keys_of[page] = (*self.keys_of.get(page, ()), key)
 
-    def release(self, page: int) -> None:
-        self.ref_counts[page] -= 1
-        if self.ref_counts[page]:
-            return
-        del self.ref_counts[page]
-        if page in self.key_of:
-            self.evictable[page] = None
-        else:
-            self.free.append(page)
+    def release(self, *pages: int) -> None:
+        """Cached pages are evicted in the order of their release."""
+        for page in pages:
+            ref_count = self.ref_counts.pop(page)
+            if ref_count > 1:
+                self.ref_counts[page] = ref_count - 1
+            elif page in self.keys_of:
+                self.evictable[page] = None
+            else:
+                self.free.append(page)

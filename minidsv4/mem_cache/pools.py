@@ -27,11 +27,17 @@ class PoolLayout:
 class BaseSWAKVPool:
     """Buffers in two id spaces. A pool without window layers leaves the window space empty."""
 
-    def __init__(self, layout: PoolLayout, look_back: int) -> None:
+    def __init__(
+        self, layout: PoolLayout, look_back: int, front_window_depth: int, window_depth: int
+    ) -> None:
         self.layout = layout
         self.translator = layout.translator
         self.page_size = layout.translator.page_size
         self.look_back = look_back  # how many earlier positions of the window space a row may read
+        # How many window layers a row passes one after the other: up to the cut, and in all. To
+        # rebuild a lost window, each needs a look-back more of earlier rows.
+        self.front_window_depth = front_window_depth
+        self.window_depth = window_depth
         self.buffers: dict[Space, list[QuantizedTensor]] = {space: [] for space in Space}
         self.unified = False  # whether both spaces have the same buffers, so a page serves either
 
@@ -59,6 +65,10 @@ class BaseSWAKVPool:
         self.buffers[space].append(buffer)
         return buffer
 
+    def first_window_page(self, position: int) -> int:
+        """Among its request's window pages, the first that the row at `position` can read."""
+        return max(0, position - self.look_back) // self.page_size
+
     def page_bytes(self, space: Space) -> int:
         total = sum(buffer.nbytes for buffer in self.buffers[space])
         return total // (self.layout.num_pages[space] + 1)
@@ -74,7 +84,9 @@ class GroupedQueryKVPool(BaseSWAKVPool):
     def __init__(
         self, layout: PoolLayout, windows: Sequence[int | None], num_kv_heads: int, head_dim: int
     ) -> None:
-        super().__init__(layout, look_back=max(window or 0 for window in windows))
+        depth = sum(1 for window in windows if window)
+        look_back = max(window or 0 for window in windows)
+        super().__init__(layout, look_back, front_window_depth=depth, window_depth=depth)
         self.spaces = [Space.WINDOW if window else Space.FULL for window in windows]  # by layer
         is_balanced = self.spaces.count(Space.FULL) == self.spaces.count(Space.WINDOW)
         self.unified = layout.may_unify and is_balanced
@@ -112,7 +124,13 @@ class DeepseekKVPool(BaseSWAKVPool):
         formats: KVFormats,
         state_channels: dict[int, int],
     ) -> None:
-        super().__init__(layout, look_back=max(config.sliding_window, STATE_LOOK_BACK))
+        super().__init__(
+            layout,
+            look_back=max(config.sliding_window, STATE_LOOK_BACK),
+            front_window_depth=config.cut + 1,
+            # All of DSpark's layers make their entries from the same taps, so they count as one.
+            window_depth=min(num_layers, config.num_hidden_layers + 1),
+        )
         self.num_window_read_slots = config.sliding_window
         self.compress_ratios = {config.compress_ratio(layer_id) for layer_id in state_channels}
         # A rejected block of proposals must not overwrite the states that the next step needs.

@@ -21,12 +21,12 @@ class Space(IntEnum):
 
 
 class PageUpdate(NamedTuple):
-    """Sets `page_tables[space, request_index, index_in_request] = page`."""
+    """Puts `pages` into `page_tables[space, request_index]`, from column `first` on."""
 
     space: Space
     request_index: int
-    index_in_request: int
-    page: int
+    first: int
+    pages: list[int]
 
 
 class KVIndexTranslator:

@@ -113,7 +113,8 @@ class EngineClient:
         group = RequestGroup(range(first_request_id, self._next_request_id))
         self._open_requests |= dict.fromkeys(group.request_ids, group)
         try:
-            self._send(ipc.AddRequests.create(first_request_id, prompts, params))
+            caller = first_request_id
+            self._send(ipc.AddRequests.create(first_request_id, prompts, params, caller))
             yield group
         finally:
             self.abort(group.request_ids)

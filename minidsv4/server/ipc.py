@@ -55,12 +55,13 @@ class AddRequests(Message, frozen=True):
     first_request_id: int
     prompts: list[list[int]]
     params_json: str
+    caller: int  # the first request id of the API call, which may need several commands
 
     @classmethod
     def create(
-        cls, first_request_id: int, prompts: list[list[int]], params: SamplingParams
+        cls, first_request_id: int, prompts: list[list[int]], params: SamplingParams, caller: int
     ) -> Self:
-        return cls(first_request_id, prompts, to_ascii_json(params))
+        return cls(first_request_id, prompts, to_ascii_json(params), caller)
 
     def sampling_params(self) -> SamplingParams:
         """The front end has validated these, so the step loop spends no time on doing it again."""

@@ -57,7 +57,9 @@ class ServerOptions(BaseModel):
     access_log: bool = Field(True, description="log one line for each request")
     strict_requests: bool = Field(False, description="refuse every request field that is unknown")
     max_open_requests: int = Field(
-        2048, ge=1, description="answer 429 while this many answers run or wait"
+        4096,  # twice what one request may ask for, so that none fills the queue alone
+        ge=1,
+        description="answer 429 while this many answers run or wait",
     )
     shutdown_timeout: float = Field(
         30, ge=0, description="seconds that open requests get after SIGTERM"

@@ -137,7 +137,7 @@ class Worker:
                 matcher = None
                 if process and params.grammar is not None:
                     matcher = process.matcher(params.grammar)
-                self.engine.add(request_id, prompt, params, choice, matcher)
+                self.engine.add(request_id, prompt, params, choice, matcher, command.caller)
                 self.on_added(request_id)
                 request_id += 1
 

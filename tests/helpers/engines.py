@@ -14,6 +14,7 @@ from minidsv4.engine.engine import Counters, Engine
 from minidsv4.engine.graphs import CudaGraphRecorder
 from minidsv4.engine.startup.warmup import capture_graphs
 from minidsv4.engine.transfer import upload
+from minidsv4.mem_cache.translator import Space
 
 MODES = ["off", "bounded", "exact"]
 NAN = 0xFF  # a byte that is NaN in every float type and scale
@@ -162,5 +163,18 @@ def assert_partitioned(cache, allocations, num_pages):
         sharing = [other for other in cache.allocators if cache.allocators[other] is allocator]
         held = [page for a in allocations for other in sharing for page in a.pages[other].values()]
         assert allocator.ref_counts == Counter(held)
-        assert allocator.key_of == {page: key for key, page in allocator.page_of.items()}
-        assert set(allocator.evictable) == set(allocator.key_of) - set(allocator.ref_counts)
+        keys = [(key, page) for page, keys in allocator.keys_of.items() for key in keys]
+        assert Counter(keys) == Counter(allocator.page_of.items())
+        assert set(allocator.evictable) == set(allocator.keys_of) - set(allocator.ref_counts)
+
+
+def evict_windows(engine, is_evicted=lambda: True):
+    """Free cached window pages that nobody holds, as other traffic would. Full pages stay."""
+    allocator = engine.cache.allocators.get(Space.WINDOW)
+    for page in list(allocator.evictable if allocator else []):
+        is_window = isinstance(allocator.keys_of[page][0], tuple)
+        if is_window and is_evicted():
+            del allocator.evictable[page]
+            for key in allocator.keys_of.pop(page):
+                del allocator.page_of[key]
+            allocator.free.append(page)

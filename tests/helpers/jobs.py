@@ -10,8 +10,9 @@ from minidsv4.configs.sampling import SamplingParams
 class Job:
     """A request that arrives, and is perhaps aborted, before the steps with those numbers."""
 
-    def __init__(self, prompt, max_tokens=4, *, arrives=0, aborts=None, **params):
+    def __init__(self, prompt, max_tokens=4, *, arrives=0, aborts=None, caller=None, **params):
         self.prompt = prompt
+        self.caller = caller
         self.arrives = arrives
         self.aborts = aborts
         defaults = dict(max_tokens=max_tokens, temperature=0, logprobs=3, ignore_eos=True)
@@ -45,7 +46,7 @@ def run(engine, *jobs, after_step=lambda step: None, junk=NAN):
     for step in itertools.count():
         for index, job in enumerate(jobs):
             if job.arrives == step:
-                engine.add(index, job.prompt, job.params)
+                engine.add(index, job.prompt, job.params, caller=job.caller)
             if job.aborts == step:
                 engine.abort(index)
         if not engine.busy and all(job.arrives <= step for job in jobs):

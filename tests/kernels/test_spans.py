@@ -11,14 +11,17 @@ def spans():
     request_indices = [3, 1, 6, 2, 5, 0, 0]
     num_rows = [4, 1, 6, 9, 5, 0, 0]
     num_skipped = [0, 0, 0, 6, 5, 0, 0]
+    num_rebuilding = [0, 0, 0, 7, 2, 0, 0]
     num_unsampled = [0, 0, 0, 8, 5, 0, 0]
-    buffer = torch.tensor([request_indices, num_rows, num_skipped, num_unsampled], device=DEVICE)
-    return SpanTable(*buffer)
+    fields = [request_indices, num_rows, num_skipped, num_rebuilding, num_unsampled]
+    return SpanTable(*torch.tensor(fields, device=DEVICE))
 
 
 @pytest.mark.parametrize("only_replay", [False, True])
-def test_expand_spans(spans, only_replay):
-    actual, expected = run_both(expand_spans, spans, randint(0, 99, 7), 29, only_replay)
+@pytest.mark.parametrize(("added_rows", "size"), [(0, 25), (0, 29), (1100, 1700)])
+def test_expand_spans(spans, only_replay, added_rows, size):
+    spans.num_rows[3] += added_rows
+    actual, expected = run_both(expand_spans, spans, randint(0, 99, 7), size, only_replay)
     for name, tensor in vars(actual).items():
         assert torch.equal(tensor, getattr(expected, name))
         assert tensor.data_ptr() % 16 == 0

@@ -39,7 +39,7 @@ def to_other_rank(command):
     ],
 )
 def test_sampling_params_reach_every_rank(params):
-    received = to_other_rank(ipc.AddRequests.create(7, [[1, 2], [3]], params))
+    received = to_other_rank(ipc.AddRequests.create(7, [[1, 2], [3]], params, caller=7))
     assert (received.first_request_id, received.prompts) == (7, [[1, 2], [3]])
     assert dict(received.sampling_params()) == dict(params)
 

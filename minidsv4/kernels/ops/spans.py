@@ -22,6 +22,7 @@ class SpanTable:
     request_indices: Tensor
     num_rows: Tensor
     num_skipped: Tensor  # so many of the first rows lie before the replay start
+    num_rebuilding: Tensor  # so many of the first rows only rebuild window entries
     num_unsampled: Tensor  # so many of the first rows yield no token
 
     @property
@@ -35,6 +36,7 @@ class Rows:
 
     request_indices: Tensor
     positions: Tensor
+    full_write_positions: Tensor  # the same, but -1 for a row that only rebuilds window entries
     row_indices: Tensor  # among all rows of the step
 
 
@@ -49,9 +51,12 @@ def expand_spans(spans: SpanTable, num_computed: Tensor, size: int, only_replay:
     from_end = taken_ends[span] - row
     is_real = from_end > 0
     end_positions = num_computed[spans.request_indices] + spans.num_rows
+    positions = (end_positions[span] - from_end) * is_real
+    is_rebuilding = is_real & (spans.num_rows[span] - from_end < spans.num_rebuilding[span])
     return Rows(
         request_indices=spans.request_indices[span] * is_real,
-        positions=(end_positions[span] - from_end) * is_real,
+        positions=positions,
+        full_write_positions=positions.masked_fill(is_rebuilding, -1),
         row_indices=(spans.num_rows.cumsum(0)[span] - from_end) * is_real,
     )
 

@@ -10,36 +10,49 @@ from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 
 
-@triton.jit(do_not_specialize=["only_replay"])
+@triton.jit(do_not_specialize=["size", "only_replay"])
 def expand_spans_kernel(
     span_requests_ptr,
     num_rows_ptr,
     num_skipped_ptr,
+    num_rebuilding_ptr,
     num_computed_ptr,
     request_indices_ptr,
     positions_ptr,
+    full_write_positions_ptr,
     row_indices_ptr,
+    size,
     only_replay,  # 0 or 1
     MAX_SPANS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
-    """Grid (rows). One warp finds the span of its row by a prefix sum over all spans."""
+    """Grid (spans). A program writes its span's rows, and the last program the padding."""
     pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
+    span = tl.program_id(0)
+    num_rows = tl.load(num_rows_ptr + span)
+    is_real = span < MAX_SPANS - 1
+    if is_real & (num_rows == 0):
+        return
     spans = tl.arange(0, triton.next_power_of_2(MAX_SPANS))
-    mask = spans < MAX_SPANS
-    requests = tl.load(span_requests_ptr + spans, mask, 0)
-    num_rows = tl.load(num_rows_ptr + spans, mask, 0)
-    num_taken = num_rows - only_replay * tl.load(num_skipped_ptr + spans, mask, 0)
+    earlier_rows = tl.sum(tl.load(num_rows_ptr + spans, spans < span, 0))
+    earlier_dropped = only_replay * tl.sum(tl.load(num_skipped_ptr + spans, spans < span, 0))
+    num_dropped = only_replay * tl.load(num_skipped_ptr + span)
+    num_rebuilding = tl.load(num_rebuilding_ptr + span)
+    request = tl.load(span_requests_ptr + span)
+    first_position = tl.load(num_computed_ptr + request)
 
-    # A span's taken rows are its last, so count back from its end.
-    from_end = tl.cumsum(num_taken) - row
-    # At most one span has the row, so a masked sum picks its value, and gives 0 for padding.
-    has_row = (from_end > 0) & (from_end <= num_taken)
-    tl.store(request_indices_ptr + row, tl.sum(tl.where(has_row, requests, 0)))
-    positions = tl.load(num_computed_ptr + requests, has_row, 0) + num_rows - from_end
-    tl.store(positions_ptr + row, tl.sum(tl.where(has_row, positions, 0)))
-    row_indices = tl.cumsum(num_rows) - from_end
-    tl.store(row_indices_ptr + row, tl.sum(tl.where(has_row, row_indices, 0)))
+    first = earlier_rows - earlier_dropped
+    end = tl.minimum(tl.where(is_real, first + num_rows - num_dropped, size), size)
+    for start in range(first, end, BLOCK):
+        rows = start + tl.arange(0, BLOCK)
+        mask = rows < end
+        offsets = rows - first + num_dropped  # within the span
+        positions = tl.where(is_real, first_position + offsets, 0)
+        full_write_positions = tl.where(offsets < num_rebuilding, -1, positions)
+        tl.store(request_indices_ptr + rows, request, mask)
+        tl.store(positions_ptr + rows, positions, mask)
+        tl.store(full_write_positions_ptr + rows, full_write_positions, mask)
+        tl.store(row_indices_ptr + rows, tl.where(is_real, earlier_rows + offsets, 0), mask)
 
 
 def expand_spans(spans: SpanTable, num_computed: Tensor, size: int, only_replay: bool) -> Rows:
@@ -47,21 +60,26 @@ def expand_spans(spans: SpanTable, num_computed: Tensor, size: int, only_replay:
     rows = Rows(
         request_indices=num_computed.new_empty(size),
         positions=num_computed.new_empty(size),
+        full_write_positions=num_computed.new_empty(size),
         row_indices=num_computed.new_empty(size),
     )
+    max_spans = spans.num_rows.shape[0]
     launch(
         expand_spans_kernel,
-        (size,),
+        (max_spans,),
         span_requests_ptr=spans.request_indices,
         num_rows_ptr=spans.num_rows,
         num_skipped_ptr=spans.num_skipped,
+        num_rebuilding_ptr=spans.num_rebuilding,
         num_computed_ptr=num_computed,
         request_indices_ptr=rows.request_indices,
         positions_ptr=rows.positions,
+        full_write_positions_ptr=rows.full_write_positions,
         row_indices_ptr=rows.row_indices,
+        size=size,
         only_replay=int(only_replay),
-        MAX_SPANS=spans.num_rows.shape[0],
-        num_warps=1,
+        MAX_SPANS=max_spans,
+        BLOCK=512,
     )
     return rows
 
