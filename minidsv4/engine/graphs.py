@@ -13,12 +13,24 @@ from minidsv4.engine.sampling.sampler import FinalRows
 from minidsv4.engine.stages import Stages
 from minidsv4.engine.step import Step
 from minidsv4.engine.transfer import map_tensors
+from minidsv4.kernels.sizes import next_power_of_2
 from minidsv4.model.base import CutState
 
 T = TypeVar("T")
 Recorder = Callable[[Callable[[], Any]], Callable[[], Any]]  # from a function to its graph's launch
 
-GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512)
+# Few rows wait for the weights, so their padding is nearly free. Many pay for each row, so their
+# sizes lie closer together. Beyond the last, the GPU takes longer than the host needs to launch.
+GRAPH_SIZES = (
+    *(1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 448),
+    *range(512, 1024, 64),
+    *range(1024, 2048, 128),
+    *range(2048, 4096, 256),
+    *range(4096, 8192 + 1, 512),
+)
+# Selection's launches in a graph grow with its rows times the longest context that it serves.
+# Beyond this product, scoring alone keeps the GPU busy while the host launches an eager step.
+MAX_ROWS_TIMES_CONTEXT = 9 << 27
 
 
 def graph_sizes(largest: int) -> list[int]:
@@ -27,8 +39,18 @@ def graph_sizes(largest: int) -> list[int]:
     return [size for size in GRAPH_SIZES if size < largest] + [largest]
 
 
+def graph_shape(num_rows: int, max_seq_len: int) -> BatchShape:
+    """Of a graph for so many rows. Its context follows only the power of two above them."""
+    return BatchShape(
+        num_rows, min(max_seq_len, MAX_ROWS_TIMES_CONTEXT // next_power_of_2(num_rows))
+    )
+
+
 class CudaGraphRecorder:
-    """Its graphs share their temporary memory, so a result is valid only until the next launch."""
+    """Its graphs share their temporary memory, so a result is valid only until the next launch.
+
+    Nothing runs during a capture. Whatever waits for the device on first use must be warmed up.
+    """
 
     def __init__(self) -> None:
         self.memory_pool = torch.cuda.graph_pool_handle()
@@ -36,10 +58,7 @@ class CudaGraphRecorder:
 
     def __call__(self, function: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
-        self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
-            function()  # whatever compiles or allocates on first use cannot do so under capture
-            self.stream.synchronize()
             gc.disable()  # collecting another engine's graph would spoil the capture
             graph.capture_begin(self.memory_pool, capture_error_mode="thread_local")
             try:
@@ -74,6 +93,19 @@ class Buckets(Generic[T]):
         return self.launches[padded_size]()
 
 
+class StaticBuffer(Generic[T]):
+    """One place for the result of a stage's graphs, which would otherwise each hold their own."""
+
+    def __init__(self) -> None:
+        self.tensors: T | None = None
+
+    def keep(self, result: T) -> T:
+        """Copy the result's tensors [rows, ...] to the first rows. The largest must come first."""
+        if self.tensors is None:
+            self.tensors = map_tensors(torch.empty_like, result)
+        return map_tensors(lambda static, x: static[: len(x)].copy_(x), self.tensors, result)
+
+
 class StepGraphs:
     """Without a replay batch, a step is one graph. With one, it is a front and a back graph.
 
@@ -84,13 +116,15 @@ class StepGraphs:
         self.stages = stages
         self.draft = Buckets[Tensor]()  # by requests; the others by rows
         self.whole = Buckets[FinalRows]()
-        self.front = Buckets[None]()
+        self.front = Buckets[CutState]()
         self.back = Buckets[FinalRows]()
-        self._cut_state: CutState | None = None
+        self._cut_state = StaticBuffer[CutState]()
+        self._final_rows = StaticBuffer[FinalRows]()
 
     def covers(self, step: Step) -> bool:
         first_stage = self.front if step.uses_replay_batch else self.whole
-        return first_stage.covers(step.num_rows)
+        shape = graph_shape(step.num_rows, step.max_seq_len)
+        return first_stage.covers(step.num_rows) and step.max_seq_len <= shape.max_seq_len
 
     def launch(self, step: Step) -> FinalRows | None:
         if not step.uses_replay_batch:
@@ -103,29 +137,27 @@ class StepGraphs:
         stages = self.stages
         stages.state.load(step)
         size = step.num_rows
-        shape = BatchShape(size, stages.state.max_seq_len)  # a graph must serve any context
+        shape = graph_shape(size, stages.state.max_seq_len)
         uses_replay_batch = step.uses_replay_batch
 
-        def front() -> None:
-            self._keep_cut_state(stages.front(shape, uses_replay_batch))
+        def whole() -> FinalRows:
+            return self._final_rows.keep(stages.whole(shape, uses_replay_batch))
+
+        def front() -> CutState:
+            return self._cut_state.keep(stages.front(shape, uses_replay_batch))
 
         def back() -> FinalRows:
-            assert self._cut_state
-            return stages.back(self._cut_state, shape, uses_replay_batch)
+            cut_state = self._cut_state.tensors
+            assert cut_state
+            return self._final_rows.keep(stages.back(cut_state, shape, uses_replay_batch))
 
         if uses_replay_batch:
             self.front.add(size, record(front))
             self.back.add(size, record(back))
         else:
-            self.whole.add(size, record(lambda: stages.whole(shape, uses_replay_batch)))
+            self.whole.add(size, record(whole))
 
     def capture_draft(self, step: Step, record: Recorder) -> None:
         """Capture the drafter for as many requests as this dummy step has rows."""
         self.stages.state.load(step)
         self.draft.add(step.num_rows, record(lambda: self.stages.draft(step.num_rows)))
-
-    def _keep_cut_state(self, cut_state: CutState) -> None:
-        if self._cut_state is None:
-            # This is the recorder's run before the capture, so the memory is not the graphs'.
-            self._cut_state = map_tensors(torch.zeros_like, cut_state)
-        map_tensors(lambda static, x: static[: len(x)].copy_(x), self._cut_state, cut_state)

@@ -24,7 +24,7 @@ class StepOutput:
 
 
 class ModelRunner:
-    """A step runs in graphs if there is one for all its rows, and otherwise eagerly.
+    """A step runs in graphs unless it is traced, or so large that the host keeps ahead of the GPU.
 
     The few replay rows of an eager step run eagerly too, while the GPU is busy with its front.
     """

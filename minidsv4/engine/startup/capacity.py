@@ -16,7 +16,12 @@ from minidsv4.mem_cache.translator import KVIndexTranslator, Space
 
 GIB = 2**30
 CPU_CACHE_BYTES = 4 * GIB
-GPU_HEADROOM_BYTES = 3 * GIB // 2  # for the graphs, the sampler and fragmentation
+GPU_HEADROOM_BYTES = 3 * GIB // 2  # for the graphs' results, the sampler and fragmentation
+# By default, so many requests run on a GPU. Each has a row as long as the model's context in the
+# device's tables, so there are fewer if those would hold more than TABLE_POSITIONS.
+MIN_GPU_REQUESTS = 128
+MAX_GPU_REQUESTS = 512
+TABLE_POSITIONS = 1 << 27
 # A cached prefix is of no use without its window, so window pages that slid out get this many
 # bytes for each byte of full pages.
 CACHED_WINDOW_SHARE = 0.5
@@ -40,10 +45,11 @@ class PoolSize:
 
 def choose_capacity(options: EngineOptions, device: torch.device, loaded: LoadedModel) -> Capacity:
     on_cpu = device.type == "cpu"
-    default_requests = 32 if on_cpu else 128
+    max_positions = loaded.config.max_position_embeddings
+    gpu_requests = min(max(TABLE_POSITIONS // max_positions, MIN_GPU_REQUESTS), MAX_GPU_REQUESTS)
+    default_requests = 32 if on_cpu else gpu_requests
     default_rows = 1024 if on_cpu else 8192
     max_rows = options.max_num_batched_tokens or max(default_rows, options.max_num_seqs or 0)
-    max_positions = loaded.config.max_position_embeddings
     default_len = min(max_positions, options.kv_cache_tokens or max_positions)
     return Capacity(
         max_requests=min(options.max_num_seqs or default_requests, max_rows),
@@ -92,8 +98,11 @@ def spare_bytes(options: EngineOptions, device: torch.device) -> int:
     if device.type != "cuda":
         return CPU_CACHE_BYTES
     free, total = torch.cuda.mem_get_info()
-    allowed = int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved()
-    return min(free, allowed) - GPU_HEADROOM_BYTES
+    reserved = torch.cuda.memory_reserved()
+    allowed = int(total * options.gpu_memory_utilization) - reserved
+    # The graphs need as much again, since eager steps cannot use their memory.
+    graph_bytes = 0 if options.enforce_eager else reserved - torch.cuda.memory_allocated()
+    return min(free, allowed) - graph_bytes - GPU_HEADROOM_BYTES
 
 
 def choose_pool_size(

@@ -52,6 +52,8 @@ def make_plan(options: EngineOptions, config: ModelConfig, gpu_bytes: float) -> 
     page_tables = probe.translator.page_tables
     token_table_bytes = page_tables[0].nbytes * probe.page_size
     temporary_bytes = STEP_BYTES_PER_CHANNEL * capacity.max_rows * config.hidden_size
+    if not options.enforce_eager:
+        temporary_bytes *= 2  # the graphs have their own
     step_bytes = temporary_bytes + GPU_HEADROOM_BYTES + page_tables.nbytes + token_table_bytes
 
     moe_layers = find_all(loaded.model, MoE)

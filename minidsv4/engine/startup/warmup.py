@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from minidsv4.configs.options import EngineOptions
-from minidsv4.engine.graphs import Recorder, graph_sizes
+from minidsv4.engine.graphs import Recorder, graph_shape, graph_sizes
 from minidsv4.engine.runner import ModelRunner
 from minidsv4.engine.stages import Stages
 from minidsv4.engine.startup.capacity import Capacity
@@ -25,12 +25,15 @@ def compile_kernels(stages: Stages, capacity: Capacity) -> None:
     description = "Warming up (the first start compiles the kernels)"
     max_seq_len = stages.state.max_seq_len
     sampler = stages.sampler
-    for size in ProgressBar(sizes, desc=description, disable=stages.tp.rank > 0):
-        step = dummy_step(size, max_seq_len)
+    # The largest eager step shows how much memory a step needs. The others are the graphs' shapes.
+    steps = [dummy_step(size, graph_shape(size, max_seq_len).max_seq_len) for size in sizes]
+    if steps[0].max_seq_len < max_seq_len:
+        steps.insert(0, dummy_step(capacity.max_rows, max_seq_len))
+    for step in ProgressBar(steps, desc=description, disable=stages.tp.rank > 0):
         stages.state.load(step)
         final = stages.whole(step.shape, step.uses_replay_batch)
 
-        num_requests = min(size, capacity.max_requests)
+        num_requests = min(step.num_rows, capacity.max_requests)
         logits = sampler.head(final.hidden_states[:num_requests])
         requests = final.request_indices[:num_requests]
         temperature = sampler.temperature[requests]
