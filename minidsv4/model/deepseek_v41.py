@@ -23,7 +23,7 @@ from minidsv4.configs.options import ReplayMode
 from minidsv4.distributed import TensorParallelGroup
 from minidsv4.kernels.ops.attention import SparseKV, merge_and_inverse_rope
 from minidsv4.kernels.ops.hyper_connections import Mixer
-from minidsv4.kernels.ops.kv_cache import write_entries
+from minidsv4.kernels.ops.kv_cache import rmsnorm_and_write_entries
 from minidsv4.kernels.ops.linear import linear
 from minidsv4.kernels.ops.norm import RMSNorm, rmsnorm
 from minidsv4.kernels.ops.quantization import QuantizedTensor
@@ -62,8 +62,9 @@ class Attention:
             self.compressor(x, batch, pool)
         q_latent, kv = self.project_latents(x)
         if writes_kv:
-            self.write_window_kv(kv, batch, pool)
-        q_latent = rmsnorm(q_latent, self.q_norm)
+            q_latent = self.norm_q_and_write_window_kv(q_latent, kv, batch, pool)
+        else:
+            q_latent = rmsnorm(q_latent, self.q_norm)
 
         if self.indexer:
             selection = self.indexer(x, q_latent, selection, batch, pool)
@@ -85,8 +86,8 @@ class Attention:
         """Write all that the layer caches, and attend to nothing."""
         if self.compressor:
             self.compressor.write(x, batch, pool)
-        _, kv = self.project_latents(x)  # q_latent is wasted, but saves a second weight layout
-        self.write_window_kv(kv, batch, pool)
+        q_latent, kv = self.project_latents(x)  # q_latent is wasted, but saves a weight layout
+        self.norm_q_and_write_window_kv(q_latent, kv, batch, pool)
 
     def project_latents(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """q_latent [rows, q_lora_rank] and kv [rows, head_dim], before their norms."""
@@ -94,10 +95,14 @@ class Attention:
         q_latent, kv = linear(x, self.wq_a_wkv).split(sizes, 1)
         return q_latent, kv
 
-    def write_window_kv(self, kv: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
+    def norm_q_and_write_window_kv(
+        self, q_latent: Tensor, kv: Tensor, batch: Batch, pool: DeepseekKVPool
+    ) -> Tensor:
         cache = pool.window_kv[self.layer_id]
         slots = batch.window_write_slots
-        write_entries(kv, self.kv_norm, batch.positions, self.inv_freq, cache, slots)
+        return rmsnorm_and_write_entries(
+            q_latent, self.q_norm, kv, self.kv_norm, batch.positions, self.inv_freq, cache, slots
+        )
 
     def project_queries(self, q_latent: Tensor, batch: Batch) -> Tensor:
         q = linear(q_latent, self.wq_b).unflatten(1, (-1, self.config.head_dim))

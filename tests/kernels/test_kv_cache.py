@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 
 from minidsv4.kernels.ops.kv_cache import (
     gather_entries,
+    rmsnorm_and_write_entries,
     rope_and_cache,
     rope_and_quantize,
     write_entries,
@@ -76,6 +77,25 @@ def test_write_entries(sizes, name):
     # A value on the very edge between two codes may round either way.
     assert (~torch.isclose(actual, expected, rtol=1e-4, atol=1e-5)).sum() <= 2
     assert worst_row_error(actual, expected) < 0.05
+
+
+@both_sizes
+def test_rmsnorm_and_write_entries(sizes):
+    latents = randn(6, 160 + sizes.head_dim, dtype=sizes.dtype)
+    q_latent, kv = latents.split([160, sizes.head_dim], 1)
+    q_norm = random_norm(160)
+    kv_norm = random_norm(sizes.head_dim)
+    rope = randint(0, 4096, 6), make_inv_freq(sizes.rope_dim)
+    slots = torch.randperm(9, device=DEVICE)[:6].int()
+
+    def queries_and_cache():
+        cache = quantized(torch.ones(9, sizes.head_dim, device=DEVICE), WINDOW_FORMAT, sizes.dtype)
+        q = rmsnorm_and_write_entries(q_latent, q_norm, kv, kv_norm, *rope, cache, slots)
+        return q, cache.dequantize()
+
+    actual, expected = run_both(queries_and_cache)
+    assert_agree(actual[0], expected[0])
+    assert (~torch.isclose(actual[1], expected[1], rtol=1e-4, atol=1e-5)).sum() <= 2
 
 
 def quantized_queries(sizes, format):

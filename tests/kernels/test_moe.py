@@ -39,7 +39,7 @@ def local_ids_of(routes):
 
 @pytest.mark.parametrize(
     ("num_rows", "num_experts", "topk"),
-    [(9, 6, 3), gpu(1, 384, 6), gpu(50, 64, 6), gpu(700, 64, 6), gpu(700, 384, 6)],
+    [(9, 6, 3), (1, 6, 3), gpu(1, 384, 6), gpu(50, 64, 6), gpu(700, 64, 6), gpu(700, 384, 6)],
 )
 @pytest.mark.parametrize("case", ["sqrtsoftplus", "softmax", "plain softmax", "given", "sharded"])
 def test_route(num_rows, num_experts, topk, case):

@@ -48,6 +48,22 @@ def write_entries(
 
 
 @custom_op
+def rmsnorm_and_write_entries(
+    q_latent: Tensor,
+    q_norm: RMSNorm,
+    kv: Tensor,
+    kv_norm: RMSNorm,
+    positions: Tensor,
+    inv_freq: Tensor,
+    cache: QuantizedTensor,
+    slots: Tensor,
+) -> Tensor:
+    """`write_entries` of kv, and the normalised q_latent: all that follows their projection."""
+    write_entries(kv, kv_norm, positions, inv_freq, cache, slots)
+    return rmsnorm(q_latent, q_norm)
+
+
+@custom_op
 def gather_entries(slots: Tensor, cache: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     """The dequantised entries [..., width] at the integer `slots` [...]; zeros for slot -1."""
     entries = cache[slots.clamp(min=0)].dequantize()

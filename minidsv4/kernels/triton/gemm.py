@@ -57,7 +57,8 @@ def run_gemm(gemm: Gemm) -> Tensor:
     if has_cuda_kernels and is_skinny:
         skinny_gemm.run(gemm, out)
     elif has_cuda_kernels and gemm.routing and in_features >= MIN_CUDA_MOE_K:
-        x_fp8, x_scale = quantize_per_token(x, reorder=True)
+        pair_weights = gemm.routing.routes.topk_weights if len(x) == num_rows else None
+        x_fp8, x_scale = quantize_per_token(x, reorder=True, pair_weights=pair_weights)
         moe_gemm.run(gemm, x_fp8, x_scale, out)
     else:
         # The FP8 loop has no mask, so its widest BLOCK_K must divide the input channels.
@@ -81,6 +82,7 @@ def _can_unpack(gemm: Gemm) -> bool:
 def quantize_per_token_kernel(
     x_ptr,
     stride_x,
+    pair_weights_ptr,
     out_ptr,
     scale_ptr,
     WIDTH: tl.constexpr,
@@ -91,6 +93,9 @@ def quantize_per_token_kernel(
     E4M3_MAX: tl.constexpr = 448
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
+    if pair_weights_ptr is not None:  # noqa: SIM102 (this one is decided at compile time)
+        if tl.load(pair_weights_ptr + row) == 0:
+            return
     offs_d = tl.arange(0, BLOCK_D)
     mask = offs_d < WIDTH
     x = tl.load(x_ptr + row * stride_x + offs_d, mask, 0).to(tl.float32)
@@ -104,10 +109,13 @@ def quantize_per_token_kernel(
     tl.store(out_ptr + row * WIDTH + offs_d, x, mask)
 
 
-def quantize_per_token(x: Tensor, reorder: bool = False) -> tuple[Tensor, Tensor]:
+def quantize_per_token(
+    x: Tensor, reorder: bool = False, pair_weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """x [..., width] as FP8 values, and a power-of-two scale, float32 [..., 1], for each vector.
 
     `reorder` puts the channels in the order in which the CUDA MoE GEMM unpacks FP4 weights.
+    If the vectors are pairs, those with a weight of 0 are left out: they are other ranks'.
     """
     vectors = x.flatten(0, -2)
     num_vectors, width = vectors.shape
@@ -118,6 +126,7 @@ def quantize_per_token(x: Tensor, reorder: bool = False) -> tuple[Tensor, Tensor
         (num_vectors,),
         x_ptr=vectors,
         stride_x=vectors.stride(0),
+        pair_weights_ptr=pair_weights,
         out_ptr=out,
         scale_ptr=scale,
         WIDTH=width,

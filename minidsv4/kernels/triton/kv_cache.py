@@ -10,7 +10,7 @@ from minidsv4.kernels.ops.norm import RMSNorm
 from minidsv4.kernels.ops.quantization import QuantizedTensor
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.launch import launch, pdl_wait
-from minidsv4.kernels.triton.norm import rmsnorm_tile
+from minidsv4.kernels.triton.norm import rmsnorm_kernel, rmsnorm_tile
 from minidsv4.kernels.triton.quantization import load_dequantized, store_quantized
 from minidsv4.kernels.triton.rope import MAX_WHOLE_HEADS, load_inv_freq, rope_tile
 
@@ -121,6 +121,91 @@ def write_entries(
     _norm_rope_quantize(
         x, num_heads=1, norm=norm, positions=positions, inv_freq=inv_freq, out=cache, slots=slots
     )
+
+
+@triton.jit
+def rmsnorm_and_write_kernel(
+    q_ptr,
+    stride_q,
+    q_weight_ptr,
+    q_eps,
+    q_out_ptr,
+    kv_ptr,
+    stride_kv,
+    kv_weight_ptr,
+    kv_eps,
+    positions_ptr,
+    inv_freq_ptr,
+    data_ptr,
+    scale_ptr,
+    slots_ptr,
+    Q_WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    LOG2_HEAD_DIM: tl.constexpr,
+    NUM_PAIRS: tl.constexpr,
+    FORMAT: tl.constexpr,
+):
+    """Grid (rows, 1, 2). Two kernels in one launch, so that neither waits for the other."""
+    if tl.program_id(2) == 0:
+        BLOCK_D: tl.constexpr = triton.next_power_of_2(Q_WIDTH)
+        rmsnorm_kernel(q_ptr, stride_q, q_weight_ptr, q_eps, q_out_ptr, Q_WIDTH, BLOCK_D)
+    else:
+        norm_rope_quantize_kernel(
+            kv_ptr,
+            stride_kv,
+            kv_weight_ptr,
+            kv_eps,
+            positions_ptr,
+            inv_freq_ptr,
+            data_ptr,
+            scale_ptr,
+            slots_ptr,
+            NUM_HEADS=1,
+            HEAD_DIM=HEAD_DIM,
+            LOG2_HEAD_DIM=LOG2_HEAD_DIM,
+            NUM_PAIRS=NUM_PAIRS,
+            FORMAT=FORMAT,
+            BLOCK_H=1,
+        )
+
+
+def rmsnorm_and_write_entries(
+    q_latent: Tensor,
+    q_norm: RMSNorm,
+    kv: Tensor,
+    kv_norm: RMSNorm,
+    positions: Tensor,
+    inv_freq: Tensor,
+    cache: QuantizedTensor,
+    slots: Tensor,
+) -> Tensor:
+    num_rows, head_dim = kv.shape
+    out = q_latent.new_empty(q_latent.shape)
+    launch(
+        rmsnorm_and_write_kernel,
+        (num_rows, 1, 2),
+        q_ptr=q_latent,
+        stride_q=q_latent.stride(0),
+        q_weight_ptr=q_norm.weight,
+        q_eps=q_norm.eps,
+        q_out_ptr=out,
+        kv_ptr=kv,
+        stride_kv=kv.stride(0),
+        kv_weight_ptr=kv_norm.weight,
+        kv_eps=kv_norm.eps,
+        positions_ptr=positions,
+        inv_freq_ptr=inv_freq,
+        data_ptr=cache.data,
+        scale_ptr=cache.scale,
+        slots_ptr=slots,
+        Q_WIDTH=q_latent.shape[1],
+        HEAD_DIM=head_dim,
+        LOG2_HEAD_DIM=head_dim.bit_length() - 1,
+        NUM_PAIRS=inv_freq.shape[0],
+        FORMAT=cache.format,
+        num_warps=8,  # as `rmsnorm`, whose sums then have the same order
+    )
+    return out
 
 
 @triton.jit(do_not_specialize=["num_entries"])

@@ -37,6 +37,8 @@ def route_topk_kernel(
     local_end,
     local_ids_ptr,  # out: int32 [rows, topk], counted from this rank's first expert
     topk_weights_ptr,
+    counts_ptr,  # given, with the next, for a lone row with distinct experts
+    pairs_ptr,
     NUM_EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     TOPK: tl.constexpr,
@@ -82,6 +84,12 @@ def route_topk_kernel(
     topk_weights = tl.where(is_local, topk_weights * scaling_factor, 0)
     tl.store(topk_weights_ptr + row * TOPK + offs_k, topk_weights, mask_k)
 
+    if counts_ptr is not None:
+        is_chosen = (offs_e[:, None] == topk_ids[None, :]) & mask_k[None, :]
+        mask_local = (local_start <= offs_e) & (offs_e < local_end)
+        tl.store(counts_ptr + offs_e - local_start, tl.sum(is_chosen.to(tl.int32), 1), mask_local)
+        tl.store(pairs_ptr + topk_ids - local_start, offs_k, mask_k & is_local)
+
 
 @triton.jit(do_not_specialize=["capacity", "num_pairs"])
 def route_pairs_kernel(
@@ -111,6 +119,12 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
     num_experts = router.gate.shape[0]
     local_ids = x.new_empty(num_rows, router.topk, dtype=torch.int32)
     topk_weights = x.new_empty(num_rows, router.topk, dtype=torch.float32)
+    num_local = len(router.local_experts)
+    capacity = num_rows if topk_ids is None else local_ids.numel()
+    counts = local_ids.new_empty(num_local)
+    pairs = local_ids.new_empty(num_local, capacity)
+    # With room for one pair an expert there is nothing to gather, so one launch does it all.
+    lists_pairs = capacity == 1
     launch(
         route_topk_kernel,
         (num_rows,),
@@ -123,6 +137,8 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
         local_end=router.local_experts.stop,
         local_ids_ptr=local_ids,
         topk_weights_ptr=topk_weights,
+        counts_ptr=counts if lists_pairs else None,
+        pairs_ptr=pairs if lists_pairs else None,
         NUM_EXPERTS=num_experts,
         PADDED_EXPERTS=padded_experts,
         TOPK=router.topk,
@@ -131,25 +147,25 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
         # One warp reduces without barriers. More pay only when there are many partials to load.
         num_warps=1 if num_splits == 1 or num_experts <= 64 else 4,
     )
+    if not lists_pairs:
+        _list_pairs(local_ids, counts, pairs)
+    return Routes(local_ids, topk_weights, counts, pairs, density=router.topk / num_experts)
 
-    num_local = len(router.local_experts)
-    num_pairs = num_rows * router.topk
-    capacity = num_rows if topk_ids is None else num_pairs
-    counts = local_ids.new_empty(num_local)
-    pairs = local_ids.new_empty(num_local, capacity)
-    has_many_pairs = num_rows > 64
+
+def _list_pairs(local_ids: Tensor, counts: Tensor, pairs: Tensor) -> None:
+    num_local, capacity = pairs.shape
+    has_many_pairs = len(local_ids) > 64
     launch(
         route_pairs_kernel,
         (num_local,),
         local_ids_ptr=local_ids,
         capacity=capacity,
-        num_pairs=num_pairs,
+        num_pairs=local_ids.numel(),
         counts_ptr=counts,
         pairs_ptr=pairs,
         BLOCK_PAIRS=4096 if has_many_pairs else 128,
         num_warps=16 if has_many_pairs else 1,
     )
-    return Routes(local_ids, topk_weights, counts, pairs, density=router.topk / num_experts)
 
 
 def fused_experts(
