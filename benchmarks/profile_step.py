@@ -1,20 +1,34 @@
-"""Where a step's time goes on the GPU: python benchmarks/profile_step.py [BATCH [GEOMETRY]]"""
+"""Where a step's time goes on the GPU.
+
+    python benchmarks/profile_step.py [BATCH [GEOMETRY]] [--prefill N ... [--cached M]] [--one-rank]
+
+`profile_decode` and `profile_prefill` take an idle engine and leave it idle, so a script can call
+them many times on one.
+"""
 
 import argparse
+import contextlib
 import itertools
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from one_rank import lone_rank_engine
 
-from minidsv4 import LLM, SamplingParams
-from minidsv4.bench.geometry import write_config
-from minidsv4.bench.timing import SHORT_CONTEXT, local_timer
+from minidsv4 import LLM
+from minidsv4.bench.driver import Driver, run_requests
+from minidsv4.bench.geometry import GEOMETRIES, write_config
+from minidsv4.bench.scenarios import SETTLING_TOKENS
+from minidsv4.bench.timing import SHORT_CONTEXT, engine_timer
+from minidsv4.engine.engine import Engine
 
 NUM_STEPS = 8
+NUM_LINES = 40
+IDLE = "(idle)"
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,13 @@ class Kernel:
     start: float  # in microseconds
     end: float
     name: str
+
+    @property
+    def label(self) -> str:
+        if "at::" in self.name:
+            return "(PyTorch's small kernels)"
+        name = self.name.removeprefix("void ").replace("(anonymous namespace)::", "")
+        return re.split(r"[<(]", name)[0][:60]
 
 
 def kernels_of(profile: torch.profiler.profile) -> list[Kernel]:
@@ -42,42 +63,104 @@ def time_by_kernel(kernels: list[Kernel]) -> Counter[str]:
     earliest_starts = list(itertools.accumulate(starts_backwards, min))[::-1]
     now = earliest_starts[0]
     for busy_from, kernel in zip(earliest_starts, kernels, strict=True):
-        label = re.split(r"[<(]", kernel.name)[0][:40]
-        if "at::" in kernel.name:
-            label = "(PyTorch's small kernels)"
-        microseconds["(idle)"] += max(0, busy_from - now)
-        microseconds[label] += kernel.end - max(busy_from, now)
+        microseconds[IDLE] += max(0, busy_from - now)
+        microseconds[kernel.label] += kernel.end - max(busy_from, now)
         now = kernel.end
     return microseconds
 
 
-def trace_decode(llm: LLM, batch_size: int) -> list[Kernel]:
-    engine = llm.engine
-    params = SamplingParams(max_tokens=1000, temperature=0, ignore_eos=True)
-    for request_id, prompt in enumerate(local_timer(llm, 1).prompts(batch_size, SHORT_CONTEXT)):
-        engine.add(request_id, prompt, params)
-    while any(len(request.token_ids) < SHORT_CONTEXT + 4 for request in engine.requests.values()):
-        engine.step()
+@contextlib.contextmanager
+def recording() -> Iterator[list[Kernel]]:
+    """The list is filled with the block's kernels when it ends."""
+    kernels: list[Kernel] = []
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(NUM_STEPS):
-            engine.step()
+        yield kernels
         torch.cuda.synchronize()
-    return kernels_of(profile)
+    kernels += kernels_of(profile)
+
+
+def print_profile(kernels: list[Kernel], num_steps: int = 1) -> None:
+    """For one step: from its first kernel's start to its last one's end."""
+    milliseconds = Counter(
+        {label: spent / num_steps / 1e3 for label, spent in time_by_kernel(kernels).items()}
+    )
+    launches = Counter(kernel.label for kernel in kernels)
+    print(
+        f"{milliseconds.total():8.3f} ms in {len(kernels) / num_steps:.0f} kernels, "
+        f"{milliseconds[IDLE]:.3f} ms of it idle"
+    )
+    for label, spent in milliseconds.most_common(NUM_LINES):
+        print(f"{spent:8.3f} ms {launches[label] / num_steps:7.1f} ×  {label}", flush=True)
+
+
+def profile_decode(engine: Engine, batch_size: int, context: int = SHORT_CONTEXT) -> list[Kernel]:
+    """Print the mean of `NUM_STEPS` steps, and return all their kernels."""
+    timer = engine_timer(engine, repeats=1)
+    with Driver(engine) as driver:
+        streams = [driver.add(timer.prompt(context), max_tokens=None) for _ in range(batch_size)]
+        for stream in streams:
+            driver.wait_for_tokens(stream, SETTLING_TOKENS)
+        with recording():  # The profiler's first use stalls the host.
+            driver.step()
+        with recording() as kernels:
+            for _ in range(NUM_STEPS):
+                driver.step()
+    print(f"decode, batch {batch_size}, context {context:,}")
+    print_profile(kernels, NUM_STEPS)
+    return kernels
+
+
+def profile_prefill(engine: Engine, num_new: int, num_cached: int = 0) -> list[Kernel]:
+    """Print one prefill of `num_new` tokens after `num_cached` hits, and return its kernels."""
+    timer = engine_timer(engine, repeats=1)
+    history = timer.prompt(num_cached)
+    if history:
+        run_requests(engine, [history], max_tokens=1)
+    warm_up_prompt, timed_prompt, profiled_prompt = (
+        history + timer.prompt(num_new) for _ in range(3)
+    )
+    with recording():  # This warms up the profiler too, whose first use stalls the host.
+        run_requests(engine, [warm_up_prompt], max_tokens=1)
+    # The profiler slows launches down, so it can show idle time that is not there without it.
+    (timed,) = run_requests(engine, [timed_prompt], max_tokens=1)
+    with recording() as kernels:
+        (profiled,) = run_requests(engine, [profiled_prompt], max_tokens=1)
+    print(
+        f"prefill of {len(profiled_prompt) - profiled.cached_tokens:,} "
+        f"on {profiled.cached_tokens:,} cached: "
+        f"first token after {profiled.first_token_seconds * 1e3:.2f} ms, "
+        f"and after {timed.first_token_seconds * 1e3:.2f} ms without the profiler"
+    )
+    print_profile(kernels)
+    return kernels
+
+
+@contextlib.contextmanager
+def geometry_engine(geometry: str) -> Iterator[Engine]:
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_config(geometry, Path(folder))
+        with LLM(model, load_format="dummy", speculative="off") as llm:
+            yield llm.engine
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("batch", nargs="?", type=int, default=1)
-    parser.add_argument("geometry", nargs="?", default="flash")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("batch", nargs="?", type=int, default=1, help="0 profiles no decode step")
+    parser.add_argument("geometry", nargs="?", default="flash", choices=GEOMETRIES)
+    parser.add_argument("--prefill", nargs="+", type=int, default=[], metavar="N")
+    parser.add_argument("--cached", type=int, default=0, metavar="M")
+    parser.add_argument("--one-rank", action="store_true", help="the engine of one_rank.py")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        llm = LLM(write_config(args.geometry, Path(folder)), load_format="dummy", speculative="off")
-    kernels = trace_decode(llm, args.batch)
-    spent = time_by_kernel(kernels)
-    print(f"{spent.total() / NUM_STEPS / 1e3:8.3f} ms in {len(kernels) / NUM_STEPS:.0f} kernels")
-    for name, microseconds in spent.most_common(20):
-        print(f"{microseconds / NUM_STEPS / 1e3:8.3f} ms  {name}")
+    if args.one_rank and args.geometry != "flash":
+        parser.error("--one-rank is a rank of flash")
+    with lone_rank_engine() if args.one_rank else geometry_engine(args.geometry) as engine:
+        if args.batch:
+            profile_decode(engine, args.batch)
+        for num_new in args.prefill:
+            profile_prefill(engine, num_new, args.cached)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ import time
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from minidsv4.bench.cases import report
 from minidsv4.bench.geometry import GEOMETRIES
+from minidsv4.bench.results import report
 from minidsv4.bench.timing import SHORT_CONTEXT
 
 config = {

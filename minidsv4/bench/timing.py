@@ -1,5 +1,6 @@
-"""Times whatever continues prompts of token ids: greedy, to a fixed length, after a warm-up."""
+"""Times whatever continues prompts of token ids: to a fixed length, after a warm-up."""
 
+import functools
 import json
 import os
 import random
@@ -10,13 +11,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from minidsv4.bench.driver import run_requests
+from minidsv4.bench.sizes import FULL_SIZES
 from minidsv4.configs.sampling import SamplingParams
+from minidsv4.engine.engine import Engine
 from minidsv4.llm import LLM
 
-SHORT_CONTEXT = 256
+SHORT_CONTEXT = FULL_SIZES.short_context
 # A decode step is the difference between a run with few output tokens and one with more.
 FEW_OUTPUT_TOKENS = 8
-TIMED_STEPS = 64
 
 
 @dataclass
@@ -26,12 +29,12 @@ class Timer:
     repeats: int  # runs to take the median of
     rng: random.Random = field(default_factory=random.Random)
 
-    def prompts(self, batch_size: int, length: int) -> list[list[int]]:
-        """New ones each time, so that no prefix cache can help."""
-        return [self.rng.choices(range(self.vocab_size), k=length) for _ in range(batch_size)]
+    def prompt(self, length: int) -> list[int]:
+        """A new one each time, so that no prefix cache can help."""
+        return self.rng.choices(range(self.vocab_size), k=length)
 
     def once(self, batch_size: int, length: int, num_output_tokens: int) -> float:
-        prompts = self.prompts(batch_size, length)
+        prompts = [self.prompt(length) for _ in range(batch_size)]
         start = time.perf_counter()
         self.generate(prompts, num_output_tokens)
         return time.perf_counter() - start
@@ -40,9 +43,11 @@ class Timer:
         self.once(1, length, 1)
         return statistics.median(self.once(1, length, 1) for _ in range(self.repeats))
 
-    def decode(self, batch_size: int, length: int = SHORT_CONTEXT) -> float:
+    def decode(
+        self, batch_size: int, length: int = SHORT_CONTEXT, num_steps: int = FULL_SIZES.timed_steps
+    ) -> float:
         # A long prefill varies by more than a few steps take, so more steps are timed after one.
-        num_steps = TIMED_STEPS * (1 + length // 16384)
+        num_steps *= 1 + length // 16384
         self.once(batch_size, length, FEW_OUTPUT_TOKENS)
         differences = []
         for _ in range(self.repeats):
@@ -52,12 +57,25 @@ class Timer:
         return statistics.median(differences) / num_steps
 
 
-def local_timer(llm: LLM, repeats: int) -> Timer:
+def local_timer(
+    llm: LLM, repeats: int, temperature: float = 0, top_p: float = 1, num_choices: int = 1
+) -> Timer:
     def generate(prompts: list[list[int]], num_output_tokens: int) -> object:
-        params = SamplingParams(max_tokens=num_output_tokens, temperature=0, ignore_eos=True)
+        params = SamplingParams(
+            max_tokens=num_output_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            n=num_choices,
+            ignore_eos=True,
+        )
         return llm.generate(prompts, params)
 
     return Timer(generate, llm.engine.limits.vocab_size, repeats)
+
+
+def engine_timer(engine: Engine, repeats: int) -> Timer:
+    """For an engine that has no `LLM` around it."""
+    return Timer(functools.partial(run_requests, engine), engine.limits.vocab_size, repeats)
 
 
 def remote_timer(url: str, vocab_size: int, repeats: int) -> Timer:
