@@ -93,7 +93,7 @@ def quantize_per_token_kernel(
     E4M3_MAX: tl.constexpr = 448
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
-    if pair_weights_ptr is not None:  # noqa: SIM102 (this one is decided at compile time)
+    if pair_weights_ptr is not None:
         if tl.load(pair_weights_ptr + row) == 0:
             return
     offs_d = tl.arange(0, BLOCK_D)
