@@ -42,6 +42,10 @@ def compile_kernels(stages: Stages, capacity: Capacity) -> None:
         if stages.drafter:
             stages.draft(num_requests)
 
+    step = dummy_step(2, max_seq_len, num_skipped=1)  # the cut layer has other kernels then
+    stages.state.load(step)
+    ModelRunner(stages).run_model(step)
+
     stages.state.load(dummy_step(0, max_seq_len))  # no rows, so the sink's `num_computed` stays 0
     stages.state.accept(token_ids, num_spans=1, max_sampled=capacity.draft_block_size + 1)
 
