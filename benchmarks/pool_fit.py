@@ -31,7 +31,7 @@ def prompt_only_request(request_id: int, length: int) -> Request:
     """It may not grow, so after its prefill it only keeps its pages."""
     return Request(
         id=request_id,
-        token_ids=array("i", [request_id] * length),
+        token_ids=array("I", [request_id] * length),
         params=SamplingParams(),
         num_prompt_tokens=length,
         max_num_tokens=length,

@@ -4,6 +4,7 @@ So the host can launch a step without knowing what the one before it sampled or 
 """
 
 import dataclasses
+from array import array
 
 import numpy as np
 import torch
@@ -69,12 +70,12 @@ class DeviceState:
     def _load_pages(self, updates: list[PageUpdate]) -> None:
         page_tables = self.translator.page_tables
         _, num_indices, max_pages = page_tables.shape
-        places: list[int] = []  # in the flattened tables
-        pages: list[int] = []
+        places = array("L")  # in the flattened tables
+        pages = array("I")
         for update in updates:
             first = (update.space * num_indices + update.request_index) * max_pages + update.first
-            places += range(first, first + len(update.pages))
-            pages += update.pages
+            places.extend(range(first, first + len(update.pages)))
+            pages.extend(update.pages)
         page_tables.view(-1)[upload(places, self.device)] = upload(pages, self.device, np.int32)
 
     def _load_request(self, span: Span) -> None:

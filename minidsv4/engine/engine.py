@@ -3,7 +3,6 @@
 import hashlib
 import random
 import secrets
-from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -104,7 +103,7 @@ class Engine:
         aborts a request whose output has an error.
         """
         assert params.grammar is None or matcher or self.tp.rank > 0
-        self.limits.check(prompt, params)
+        token_ids = self.limits.check(prompt, params)
         max_num_tokens = self.limits.max_model_len
         if params.max_tokens is not None:
             max_num_tokens = len(prompt) + params.max_tokens
@@ -115,7 +114,7 @@ class Engine:
         seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
         request = Request(
             id=request_id,
-            token_ids=array("i", prompt),
+            token_ids=token_ids,
             params=params,
             num_prompt_tokens=len(prompt),
             max_num_tokens=max_num_tokens,

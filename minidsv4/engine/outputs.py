@@ -1,10 +1,13 @@
 """What the engine gives its callers. The front end imports this, so it must not import torch."""
 
-from collections.abc import Collection
+import contextlib
+from array import array
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import msgspec
+import numpy as np
 
 from minidsv4.configs.sampling import SamplingParams
 from minidsv4.errors import ContextLengthError, RequestError
@@ -19,16 +22,20 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]  # (token, logprob), best first
 
 
-class Output(msgspec.Struct, omit_defaults=True):
-    """What one step added to one request."""
+class Output(msgspec.Struct, omit_defaults=True, gc=False):
+    """What one step added to one request.
+
+    The garbage collector tracks neither this nor a tuple of ids. A thousand lists in each step
+    would set off a full collection every few dozen steps, which stalls the GPU.
+    """
 
     request_id: int
     cached_tokens: int  # prompt tokens that were found in the prefix cache
-    tokens: list[int] = msgspec.field(default_factory=list)
+    tokens: Sequence[int] = ()
     # One for each token, if the request asked for logprobs.
-    logprobs: list[Logprobs] = msgspec.field(default_factory=list)
+    logprobs: Sequence[Logprobs] = ()
     # Those of the next prompt tokens, from `prompt_logprobs_from` on.
-    prompt_logprobs: list[Logprobs] = msgspec.field(default_factory=list)
+    prompt_logprobs: Sequence[Logprobs] = ()
     finish_reason: FinishReason | None = None
     error: str | None = None  # why the request could not go on
     # The request's totals so far.
@@ -45,8 +52,8 @@ class Limits:
     vocab_size: int
     max_model_len: int
 
-    def check(self, prompt: list[int], params: SamplingParams) -> None:
-        """Raise a `RequestError` if the engine cannot serve this request."""
+    def check(self, prompt: list[int], params: SamplingParams) -> "array[int]":
+        """Raise a `RequestError` if the engine cannot serve this request. Else pack its prompt."""
         if not prompt:
             raise RequestError("the prompt is empty")
         num_output_tokens = 1 if params.max_tokens is None else params.max_tokens
@@ -57,16 +64,21 @@ class Limits:
                 num_prompt_tokens=len(prompt),
                 num_output_tokens=num_output_tokens,
             )
-        self.check_ids("prompt", prompt)
+        token_ids = self.check_ids("prompt", prompt)
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("logit_bias", params.logit_bias)
+        return token_ids
 
-    def check_ids(self, name: str, ids: Collection[int]) -> None:
-        """Raise a `RequestError` that names the field if an id is outside the vocabulary."""
-        if not ids:
-            return
-        for token in (min(ids), max(ids)):
-            if not 0 <= token < self.vocab_size:
-                raise RequestError(
-                    f"{name}: token id {token} is outside the vocabulary of {self.vocab_size}"
-                )
+    def check_ids(self, name: str, ids: Collection[int]) -> "array[int]":
+        """Raise a `RequestError` that names the field if an id is outside the vocabulary.
+
+        Returns the ids as uint32, since packing them is the quickest pass over a long list.
+        """
+        with contextlib.suppress(OverflowError):  # a negative or a huge id
+            packed = array("I", ids)
+            if not packed or np.asarray(packed).max() < self.vocab_size:
+                return packed
+        token = min(ids) if min(ids) < 0 else max(ids)
+        raise RequestError(
+            f"{name}: token id {token} is outside the vocabulary of {self.vocab_size}"
+        )

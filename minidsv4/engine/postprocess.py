@@ -9,7 +9,7 @@ from minidsv4.engine.step import Step
 
 def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> list[Output]:
     """Returns an output for each request that has something new. The caller ends finished ones."""
-    token_ids = sampled.token_ids.tolist()
+    token_ids = tuple(sampled.token_ids.tolist())
     logprobs = _to_list(sampled.logprobs)
     prompt_logprobs = _to_list(sampled.prompt_logprobs)
     firsts, kept_counts = sampled.kept.T.tolist()
@@ -32,7 +32,7 @@ def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> l
             request.num_drafts += 1
             request.num_accepted_tokens += num_kept - 1
         # Only rank 0 knows of an error, so ending the request is left to the caller.
-        error = request.matcher.advance(new_tokens) if request.matcher else None
+        error = request.matcher.advance(list(new_tokens)) if request.matcher else None
         output = Output(
             request_id=request.id,
             cached_tokens=request.num_cached_tokens or 0,
@@ -55,10 +55,12 @@ def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> l
     return outputs
 
 
-def _append_tokens(request: Request, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
+def _append_tokens(
+    request: Request, token_ids: tuple[int, ...]
+) -> tuple[tuple[int, ...], FinishReason | None]:
     """Returns the tokens that the request took before it finished, if it did."""
     if token_ids and len(request.token_ids) == request.max_num_tokens:  # it asked for none
-        return [], "length"
+        return (), "length"
     for count, token_id in enumerate(token_ids, start=1):
         finish_reason = request.append(token_id)
         if finish_reason:

@@ -14,7 +14,7 @@ from minidsv4.engine.trace import Trace
 @dataclass(eq=False, slots=True)
 class Request:
     id: int
-    # The prompt, then the output so far. They are int32, so hashing and uploading convert nothing.
+    # The prompt, then the output so far. They are packed, so hashing and uploading are quick.
     token_ids: "array[int]"
     params: SamplingParams
     num_prompt_tokens: int

@@ -98,7 +98,7 @@ def dummy_step(num_rows: int, max_seq_len: int, num_skipped: int = 0) -> Step:
     """For warm-up and capture. Its rows belong to the sink's request, so they write to no page."""
     request = Request(
         id=-1,
-        token_ids=array("i"),
+        token_ids=array("I"),
         params=SamplingParams(),
         num_prompt_tokens=0,
         max_num_tokens=0,

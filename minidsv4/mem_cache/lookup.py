@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from minidsv4.mem_cache.allocator import PageAllocator
 from minidsv4.mem_cache.pools import BaseSWAKVPool
-from minidsv4.mem_cache.prefix import PrefixHasher
+from minidsv4.mem_cache.prefix import PAGES_AT_ONCE, PrefixHasher
 from minidsv4.mem_cache.translator import Space
-
-PAGES_AT_ONCE = 64  # that a lookup hashes; a miss wastes at most these before the first step
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def find_hit(
 
 
 def _cached_full_pages(allocator: PageAllocator, prefix: PrefixHasher, max_pages: int) -> list[int]:
-    """The first pages, up to the first that is not cached."""
+    """The first pages, up to the first that is not cached. A miss hashes little of its prompt."""
     pages: list[int] = []
     for start in range(0, max_pages, PAGES_AT_ONCE):
         stop = min(start + PAGES_AT_ONCE, max_pages)

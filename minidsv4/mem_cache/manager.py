@@ -162,4 +162,4 @@ class KVCacheManager:
 def _attach(allocation: Allocation, space: Space, first: int, pages: list[int]) -> None:
     allocation.pages[space].update(enumerate(pages, first))
     allocation.next_page[space] = first + len(pages)
-    allocation.unsent.append(PageUpdate(space, allocation.request_index, first, pages))
+    allocation.unsent.append(PageUpdate(space, allocation.request_index, first, tuple(pages)))

@@ -1,5 +1,6 @@
 """The keys under which a request's pages are cached."""
 
+import functools
 import hashlib
 from array import array
 
@@ -8,6 +9,21 @@ import numpy as np
 # A full page's key is the hash of all tokens up to its end. A window page's also has the replay
 # start with which its entries after the cut were written, or None if they are not vouched for.
 PageKey = bytes | tuple[bytes, int | None]
+
+PAGES_AT_ONCE = 64  # that are hashed together
+
+
+def _hash_pages(parent: bytes, tokens: bytes, page_bytes: int) -> tuple[bytes, ...]:
+    hashes = []
+    for offset in range(0, len(tokens), page_bytes):
+        parent = hashlib.sha256(parent + tokens[offset : offset + page_bytes]).digest()
+        hashes.append(parent)
+    return tuple(hashes)
+
+
+# A conversation sends its whole history at every turn, and hashing it again would take a
+# microsecond a page. With pages of 16, this remembers four million tokens in about 40 MB.
+_remembered_hashes = functools.lru_cache(maxsize=4096)(_hash_pages)
 
 
 class PrefixHasher:
@@ -24,17 +40,17 @@ class PrefixHasher:
 
     def page_hashes(self, start: int, stop: int) -> list[bytes]:
         """Of the pages in `range(start, stop)`."""
-        hashes = self._hashes
-        if len(hashes) < stop:
-            page_size = self.page_size
-            assert stop * page_size <= len(self.token_ids), "only a complete page has a hash"
-            tokens = self.token_ids[len(hashes) * page_size : stop * page_size].tobytes()
-            page_bytes = page_size * self.token_ids.itemsize
-            digest = hashes[-1] if hashes else self._root
-            for offset in range(0, len(tokens), page_bytes):
-                digest = hashlib.sha256(digest + tokens[offset : offset + page_bytes]).digest()
-                hashes.append(digest)
-        return hashes[start:stop]
+        num_complete = len(self.token_ids) // self.page_size
+        assert stop <= num_complete, "only a complete page has a hash"
+        page_bytes = self.page_size * self.token_ids.itemsize
+        while len(self._hashes) < stop:
+            first = len(self._hashes)
+            end = min((first // PAGES_AT_ONCE + 1) * PAGES_AT_ONCE, num_complete)
+            parent = self._hashes[-1] if self._hashes else self._root
+            tokens = self.token_ids[first * self.page_size : end * self.page_size].tobytes()
+            hash_pages = _remembered_hashes if end - first == PAGES_AT_ONCE else _hash_pages
+            self._hashes += hash_pages(parent, tokens, page_bytes)
+        return self._hashes[start:stop]
 
     def page_hash(self, index: int) -> bytes:
         if index >= len(self._hashes):

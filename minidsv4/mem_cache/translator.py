@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 from enum import IntEnum
-from typing import NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -20,13 +20,13 @@ class Space(IntEnum):
     WINDOW = 1  # released as it slides out
 
 
-class PageUpdate(NamedTuple):
+class PageUpdate(msgspec.Struct, frozen=True, gc=False):
     """Puts `pages` into `page_tables[space, request_index]`, from column `first` on."""
 
     space: Space
     request_index: int
     first: int
-    pages: list[int]
+    pages: tuple[int, ...]
 
 
 class KVIndexTranslator:

@@ -142,10 +142,11 @@ class Tokenizer:
         if isinstance(prompt, str):
             return self.encode(prompt, add_special_tokens, max_tokens)
         items = _items_of(prompt)
-        for item_type in set(map(type, items)):
+        item_types = set(map(type, items))
+        for item_type in item_types:
             if item_type is bool or not issubclass(item_type, Integral):
                 raise RequestError(f"{_PROMPT_TYPES}, not a list with {item_type.__name__}")
-        return list(map(int, items))
+        return items if item_types == {int} else list(map(int, items))
 
     def decode(self, tokens: list[int]) -> str:
         """The text of `tokens`, special tokens included."""

@@ -7,12 +7,25 @@ Set MINIDSV4_SEEDS to a count to try more seeds than CI does.
 
 import os
 import random
+from collections import Counter
+from unittest import mock
 
 import pytest
 from helpers.checkpoints import DRAFT_BLOCK, random_tokens
-from helpers.engines import CPU, CUDA_TORCH, FLASHINFER, MODES, PADDED, TRITON, engine_with
+from helpers.engines import (
+    CPU,
+    CUDA_TORCH,
+    FLASHINFER,
+    MODES,
+    PADDED,
+    TRITON,
+    engine_with,
+    evict_windows,
+    rows_limit,
+)
 from helpers.jobs import Job
 from helpers.oracles import assert_near_plain, assert_plain, assert_reference
+from helpers.probes import watch
 
 # A selection near a tie can flip with the order of a sum. These two seeds have one within 1e-5.
 SEEDS = [seed for seed in range(int(os.environ.get("MINIDSV4_SEEDS", 30))) if seed not in (5, 18)]
@@ -98,6 +111,68 @@ def test_any_schedule_gives_the_same_answers(target, pool, mode, seed):
     jobs, options = case(pool, seed)
     check = assert_reference if pool == "v41" else assert_plain
     check(engine_with(pool, target, decoder_replay=mode, **options), *jobs)
+
+
+def conversations(rng):
+    """A long history, then turns that branch from it, from callers that may ask for siblings."""
+    history = rng.choices(range(512), k=rng.randint(90, 100))
+    jobs = [Job(history, 1), Job(rng.choices(range(512), k=3), 12, arrives=rng.randrange(3))]
+    arrives = 4
+    for caller in "ab":
+        arrives += rng.randint(1, 3)
+        prompt = history[: rng.randint(85, 100)] + rng.choices(range(512), k=rng.randint(1, 12))
+        priority = rng.choice([0, 0, -1])
+        for _ in range(rng.randint(2, 3)):
+            params = dict(temperature=1.0, seed=rng.getrandbits(64), priority=priority)
+            aborts = rng.choice([None, None, None, arrives + rng.randint(1, 4)])
+            jobs.append(Job(prompt, 4, arrives=arrives, aborts=aborts, caller=caller, **params))
+    return jobs
+
+
+TRAFFIC = [
+    ("v41", "bounded", 0),
+    ("v41", "exact", 1),
+    ("v41", "off", 2),
+    ("v4", "bounded", 3),
+    ("unified", "bounded", 4),
+]
+TRAFFIC += [
+    (*TRAFFIC[seed % 5][:2], seed) for seed in range(5, int(os.environ.get("MINIDSV4_SEEDS", 0)))
+]
+
+
+@pytest.mark.parametrize(("pool", "mode", "seed"), TRAFFIC)
+def test_rebuilds_siblings_and_shared_steps_give_the_same_answers(pool, mode, seed):
+    rng = random.Random(seed)
+    jobs = conversations(rng)
+    max_rows = rng.randint(40, 64)
+    engine = engine_with(
+        pool,
+        PADDED if seed % 5 == 0 else CPU,
+        decoder_replay=mode,
+        max_num_seqs=rng.randint(3, 4),
+        max_num_batched_tokens=max_rows,
+        proposals=rng.choice([0, 3]),
+        overlap=rng.random() < 0.7,
+    )
+    seen = Counter()
+
+    def note(step):
+        prefills = step.prefills if step else []
+        seen["rebuild"] += any(span.num_rebuilding for span in prefills)
+        seen["sibling"] += any(span.num_rows <= 4 for span in prefills if span in step.admitted)
+        seen["shared"] += len({span.request.caller for span in prefills}) > 1
+
+    def evict(step):
+        evict_windows(engine, lambda: step == 4 or rng.random() < 0.03)
+
+    check = assert_reference if pool == "v41" else assert_plain
+    with (
+        mock.patch.object(engine.scheduler, "step_limit", rows_limit(32, max_rows)),
+        watch(engine.scheduler, "schedule", note),
+    ):
+        check(engine, *jobs, after_step=evict)
+    assert seed >= 5 or min(seen.values()) > 0, seen
 
 
 @pytest.mark.parametrize(

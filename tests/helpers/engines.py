@@ -10,6 +10,7 @@ import torch
 
 from helpers.checkpoints import QUICK, model_of
 from minidsv4.configs.options import EngineOptions
+from minidsv4.engine.chunking import StepCost, StepLimit
 from minidsv4.engine.engine import Counters, Engine
 from minidsv4.engine.graphs import CudaGraphRecorder
 from minidsv4.engine.startup.warmup import capture_graphs
@@ -138,6 +139,11 @@ def engine_for(model=QUICK, target=CPU, *, proposals=0, overlap=None, **options)
 def engine_with(pool, target=CPU, **options):
     model, needed = model_of(pool)
     return engine_for(model, target, **options | needed)
+
+
+def rows_limit(num_rows, max_rows=24):
+    """A step limit under which each row takes a second, and the target is `num_rows` of them."""
+    return StepLimit(StepCost({1: 1.0}, {1: 0.0}), max_rows, target_seconds=num_rows)
 
 
 def pool_bytes(engine, space):

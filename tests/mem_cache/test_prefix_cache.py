@@ -134,7 +134,7 @@ def test_free_cached_and_held_pages_partition_each_space(seed, kind):
 
     def admit():
         tokens = [t for _ in range(rng.randint(1, 8)) for t in [rng.random() < 0.2] * PAGE] + [0]
-        tokens = array("i", tokens)
+        tokens = array("I", tokens)
         prefix = PrefixHasher(tokens, PAGE, replay_start=0)
         hit = cache.find_hit(prefix, len(tokens) - 1)
         allocation = cache.admit(prefix, hit, spare_pages=0, window_tokens=0)

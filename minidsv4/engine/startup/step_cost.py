@@ -50,7 +50,7 @@ def create_step_limit(
 def measure_step_cost(runner: ModelRunner, capacity: Capacity, replay_enabled: bool) -> StepCost:
     pool = runner.stages.pool
     vocab_size = runner.stages.sampler.vocab_size
-    token_ids = array("i", random.Random(0).choices(range(vocab_size), k=capacity.max_rows))
+    token_ids = array("I", random.Random(0).choices(range(vocab_size), k=capacity.max_rows))
 
     def seconds(num_rows: int, start: int = 0, all_replay: bool = False) -> float:
         num_skipped = num_rows - 1 if replay_enabled and not all_replay else 0
@@ -102,7 +102,7 @@ def _prefill_step(
     for space in Space:
         if pool.buffers[space]:
             period = min(max(1, num_rows // pool.page_size), pool.layout.num_pages[space])
-            pages = [SINK + 1 + i % period for i in range(cdiv(end, pool.page_size))]
+            pages = tuple(SINK + 1 + i % period for i in range(cdiv(end, pool.page_size)))
             page_updates.append(PageUpdate(space, REQUEST_INDEX, 0, pages))
     span = Span(
         request, REQUEST_INDEX, num_rows=num_rows, num_skipped=num_skipped, num_unsampled=num_rows
