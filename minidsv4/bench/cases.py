@@ -54,12 +54,10 @@ class Bench:
         self.decode_seconds: dict[int, float] = {}  # by batch size
 
         self.ceilings: floors.Ceilings | None = None  # A CPU gets no floors.
-        results.device = "cpu"
         if torch.cuda.is_available():
-            results.device = describe_gpu()
             self.ceilings = floors.measure_ceilings()
             print(
-                f"{results.device}: {self.ceilings.bytes_per_second / 1e12:.2f} TB/s, "
+                f"{describe_gpu()}: {self.ceilings.bytes_per_second / 1e12:.2f} TB/s, "
                 f"{self.ceilings.flops_per_second / 1e12:.0f} TFLOP/s"
             )
 

@@ -33,7 +33,7 @@ class Results:
     path: Path | None = None
     device: str | None = None  # unknown for a server at a URL
     measurements: list[Measurement] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)  # the cause, by case
+    failures: dict[str, str] = field(default_factory=dict)  # the cause, by case or load
 
     def add(
         self,

@@ -1,16 +1,13 @@
 """Times whatever continues prompts of token ids: to a fixed length, after a warm-up."""
 
 import functools
-import json
-import os
 import random
 import statistics
 import time
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
+from minidsv4.bench.client import connect
 from minidsv4.bench.driver import run_requests
 from minidsv4.bench.sizes import FULL_SIZES
 from minidsv4.configs.sampling import SamplingParams
@@ -79,29 +76,4 @@ def engine_timer(engine: Engine, repeats: int) -> Timer:
 
 
 def remote_timer(url: str, vocab_size: int, repeats: int) -> Timer:
-    """For any OpenAI-compatible server that takes token ids and `ignore_eos`."""
-    base_url = url.rstrip("/").removesuffix("/v1")
-    headers = {
-        "Content-Type": "application/json",
-        "Authorization": f"Bearer {os.getenv('OPENAI_API_KEY', '')}",
-    }
-
-    def call(route: str, body: dict[str, Any] | None = None) -> Any:
-        data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(f"{base_url}/v1/{route}", data, headers)
-        with urllib.request.urlopen(request) as reply:
-            return json.load(reply)
-
-    model = call("models")["data"][0]["id"]
-
-    def generate(prompts: list[list[int]], num_output_tokens: int) -> object:
-        body = dict(
-            model=model,
-            prompt=prompts,
-            max_tokens=num_output_tokens,
-            temperature=0,
-            ignore_eos=True,
-        )
-        return call("completions", body)
-
-    return Timer(generate, vocab_size, repeats)
+    return Timer(connect(url).complete, vocab_size, repeats)

@@ -196,7 +196,10 @@ def test_a_failed_case_is_reported_and_the_others_are_kept(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [([], "needs a GPU"), (["--small", "--output", "no/such/folder.json"], "cannot write")],
+    [
+        ([], "needs a GPU"),
+        ([BUNDLED, "--small", "--output", "no/such/folder.json"], "cannot write"),
+    ],
 )
 def test_what_cannot_run_is_refused_before_an_engine_starts(flags, cause):
     with pytest.raises(SystemExit, match=cause):

@@ -1,0 +1,1 @@
+"""The serving benchmark: conversations that arrive over time, sent over HTTP at several loads."""
