@@ -34,6 +34,7 @@ def running_server(model: str, backend: str) -> Iterator[Client]:
                 yield _wait_for_model(f"http://{HOST}:{port}", process)
             finally:
                 process.terminate()
+                process.wait()  # After an interrupt, `Popen` itself would not wait.
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
 
