@@ -106,7 +106,8 @@ def test_choices_of_one_seed_differ():
     job = Job(IDS[:5], 1, temperature=100, seed=1)
     for choice in range(4):
         engine.add(choice, job.prompt, job.params, choice)
-    tokens = [output.tokens[0] for output in engine.step()]
+    # The first choice computes the prompt's complete page, and the others follow a step later.
+    tokens = [output.tokens[0] for _ in range(2) for output in engine.step()]
     assert len(set(tokens)) == 4 and tokens[:1] == plain(job).tokens
 
 
