@@ -21,13 +21,17 @@ class CommonPrefix:
 
 
 class Admission:
-    """A request runs while it has an allocation: a request index, and pages for all its tokens."""
+    """The scheduler's lower half, which knows nothing of steps.
+
+    A request runs while it has an allocation: a request index, and full pages for all its tokens.
+    """
 
     def __init__(self, cache: KVCacheManager, max_rows: int) -> None:
         self.cache = cache
         self.max_rows = max_rows
         self.waiting = RequestsByCaller()
         self.running: dict[Request, Allocation] = {}  # in the order of their admission
+        self.prefilling: list[Request] = []  # those of them with prefill rows still to schedule
         self.running_by_caller = RequestsByCaller()
         self.preemptions = 0
         self._prefixes: dict[Request, PrefixHasher] = {}
@@ -63,16 +67,17 @@ class Admission:
             self.preempt(victim)
         return victim is not None
 
-    def admit_waiting(self, prefills: list[Request]) -> list[Request]:
+    def admit_waiting(self) -> None:
         """Admit requests until one finds no room, which the others must then not take from it.
 
         A caller gets only a step's worth of prefill rows ahead, since its requests would just
-        hold their pages idle. `prefills` are those that run. Returns the new ones.
+        hold their pages idle.
         """
-        backlog = backlogs(prefills)
+        if not self.waiting:
+            return
+        backlog = backlogs(self.prefilling)
         total_backlog = backlog.total()
-        leaders = {self._next_published_hash(request): request for request in prefills}
-        admitted: list[Request] = []
+        leaders = {self._next_published_hash(request): request for request in self.prefilling}
         for request in admission_order(
             self.waiting, self.running_by_caller, lambda caller: backlog[caller] < self.max_rows
         ):
@@ -88,15 +93,13 @@ class Admission:
 
             # The prefills together need window pages for a step, and each for its look-back.
             num_rows = len(request.token_ids) - hit.start
-            look_backs = (len(prefills) + len(admitted)) * self.cache.pool.look_back
+            look_backs = len(self.prefilling) * self.cache.pool.look_back
             window_tokens = min(total_backlog + num_rows, self.max_rows + look_backs)
             if not self._start(request, hit, window_tokens):
                 break
-            admitted.append(request)
             backlog[request.caller] += num_rows
             total_backlog += num_rows
             leaders.setdefault(self._next_published_hash(request), request)
-        return admitted
 
     def _start(self, request: Request, hit: Hit, window_tokens: int) -> bool:
         while True:
@@ -108,6 +111,7 @@ class Admission:
                 return False
         self.waiting.remove(request)
         self.running[request] = allocation
+        self.prefilling.append(request)
         self.running_by_caller.add(request)
         request.admission_order = next(self._admissions)
         request.num_computed_tokens = hit.start
@@ -124,6 +128,8 @@ class Admission:
         """
         self.cache.release(self.running.pop(request))
         self.running_by_caller.remove(request)
+        if request.num_prefill_rows:
+            self.prefilling.remove(request)
         request.admission_order = None
         request.num_in_flight = 0
 

@@ -32,24 +32,22 @@ class Scheduler(Admission):
             pages_may_come = any(request.num_in_flight for request in self.running)
             if step or pages_may_come or not self.running:
                 return step
-            if self.preemptions == preemptions:
+            if self.preemptions == preemptions:  # or else pages are free for another try
                 self.preempt(first_to_preempt(self.running_by_caller))
 
     def try_schedule(self) -> Step | None:
         """This preempts only for a request that outranks its victim."""
+        decoding = self._reserve_decodes()
         preemptions = self.preemptions
-        decoding, prefilling = self._reserve_decodes()
-        if self.waiting:
-            prefilling += self.admit_waiting([r for r in prefilling if r in self.running])
+        self.admit_waiting()
         if self.preemptions > preemptions:
-            # A victim may even have been admitted again.
-            prefilling = [request for request in self.running if request.num_prefill_rows]
+            # A victim may even have been admitted again, as a prefill.
             decoding = [r for r in decoding if r in self.running and not r.num_prefill_rows]
 
         num_proposals = 0
         if self.budget and decoding:
             num_proposals = min(self.budget.choose(len(decoding)), self.max_rows - len(decoding))
-        chunks = self._choose_chunks(prefilling, decoding, len(decoding) + num_proposals)
+        chunks = self._choose_chunks(decoding, len(decoding) + num_proposals)
         prefills = [
             self._prefill_span(request, num_rows)
             for request, num_rows in chunks.items()
@@ -74,15 +72,13 @@ class Scheduler(Admission):
         request.next_scored_token += len(span.scored_rows)
         self.cache.confirm(self.running[request], request.num_computed_tokens)
 
-    def _reserve_decodes(self) -> tuple[list[Request], list[Request]]:
-        """The requests that have pages for a decode, and those that are in their prefill."""
+    def _reserve_decodes(self) -> list[Request]:
+        """The requests that need a decode, and have its pages."""
         decoding = []
-        prefilling = []
         without_pages = []
         for request, allocation in self.running.items():
             start = request.num_computed_tokens + request.num_in_flight
             if start < request.prefill_end:
-                prefilling.append(request)
                 continue
             # A step in flight yields at least one token, which may reach the length limit.
             if len(request.token_ids) + bool(request.num_in_flight) >= request.max_num_tokens:
@@ -92,17 +88,16 @@ class Scheduler(Admission):
                 decoding.append(request)
             else:
                 without_pages.append(request)
-        if without_pages:
-            self.preempt_for(min(without_pages, key=self._urgency))
-        return decoding, prefilling
+        if without_pages and self.preempt_for(min(without_pages, key=self._urgency)):
+            return self._reserve_decodes()
+        return decoding
 
     def _urgency(self, request: Request) -> tuple[int, int]:
         return request.params.priority, self.running_by_caller.num_peers(request)
 
-    def _choose_chunks(
-        self, prefilling: list[Request], decoding: list[Request], num_decode_rows: int
-    ) -> Chunks:
+    def _choose_chunks(self, decoding: list[Request], num_decode_rows: int) -> Chunks:
         """A caller that is alone waits only for itself, and is served best by full steps."""
+        prefilling = self.prefilling
         if not prefilling:
             return {}
         if self.step_limit and decoding:
@@ -167,4 +162,5 @@ class Scheduler(Admission):
             if unsent:
                 page_updates += unsent
                 unsent.clear()
+        self.prefilling = [request for request in self.prefilling if request.num_prefill_rows]
         return Step(decodes, prefills, num_proposals, max(seq_lens), admitted, page_updates)

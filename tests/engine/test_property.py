@@ -1,7 +1,7 @@
 """What a request gets depends on nothing but itself and the replay mode.
 
-Lengths, chunks, page sizes, prefix hits, preemptions, aborts and speculation are random. V4.1 is
-checked against the reference model, and the other models against their own plain run.
+Lengths, chunks, page sizes, prefix hits, callers, priorities, aborts and speculation are random.
+V4.1 is checked against the reference model, and the other models against their own plain run.
 Set MINIDSV4_SEEDS to a count to try more seeds than CI does.
 """
 
@@ -103,7 +103,11 @@ def case(pool, seed):
     rng = random.Random(seed)
     crowded = seed % 5 == 0
     jobs = random_jobs(rng, crowded, random_tokens(112, seed) if pool == "v4-128" else [])
-    return jobs, random_options(rng, jobs, crowded, pool)
+    options = random_options(rng, jobs, crowded, pool)
+    for job in jobs:
+        job.caller = rng.choice([None, "batch", "batch"])
+        job.params = job.params.model_copy(update=dict(priority=rng.choice([0, 0, 0, 1])))
+    return jobs, options
 
 
 @pytest.mark.parametrize(("target", "pool", "mode", "seed"), CASES)
