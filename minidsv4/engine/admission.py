@@ -128,7 +128,7 @@ class Admission:
         """
         self.cache.release(self.running.pop(request))
         self.running_by_caller.remove(request)
-        if request.num_prefill_rows:
+        if request in self.prefilling:
             self.prefilling.remove(request)
         request.admission_order = None
         request.num_in_flight = 0
