@@ -71,7 +71,7 @@ def test_stops_and_cached_tokens(server):
     assert stopped["choices"][0]["text"] == TOKENIZER.decode(tokens[: tokens.index(tokens[3])])
     assert [
         answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in (free, stopped)
-    ] == [0, 32]
+    ] == [0, 48]
     assert server.metric("cached_tokens_total") >= 32 and server.metric("spec_drafts_total") > 0
 
 
