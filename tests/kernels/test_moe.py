@@ -23,7 +23,7 @@ from kernel_helpers import (
 
 from minidsv4.kernels.gemm import Gemm, Routing
 from minidsv4.kernels.gpu import current_gpu
-from minidsv4.kernels.ops.linear import SwiGLU
+from minidsv4.kernels.ops.linear import SwiGLU, linear
 from minidsv4.kernels.ops.moe import ExpertWeights, Router, fused_experts, moe_sum, route
 from minidsv4.kernels.ops.quantization import E4M3, UNQUANTIZED
 from minidsv4.kernels.triton.gemm import run_gemm
@@ -78,9 +78,9 @@ def run_experts(
     favour=0.0,
     like_gpt_oss=False,
     unquantized=False,
-    has_shared=False,
+    after_a_gemm=False,
 ):
-    """The kernels' `MoEOutput` and the definition's. `favour` sends more rows to expert 1."""
+    """The kernels' result and the definition's. `favour` sends more rows to expert 1."""
     gate_up = fp4_weight(num_experts, 2 * intermediate, hidden)
     down = fp4_weight(num_experts, hidden, intermediate)
     if unquantized:
@@ -93,19 +93,18 @@ def run_experts(
         down_bias = randn(num_experts, hidden, dtype=dtype) / 4
         routed = ExpertWeights(gate_up, down, gate_up_bias, down_bias)
         activation = SwiGLU(2.0, 1.7, 1.0)
-    shared = None
-    if has_shared:
-        shared_gate_up = fp8_weight(2 * intermediate, hidden, dtype)
-        shared = ExpertWeights(shared_gate_up, fp8_weight(hidden, intermediate, dtype))
 
     gate = randn(num_experts, 256) / 16
     router = Router(gate, randn(num_experts) / 8, topk, range(num_experts), "sqrtsoftplus")
     router.bias[1] += favour
     x = randn(num_rows, hidden, dtype=dtype)
-    # Nothing runs between the routes and the experts' kernels, so these must wait for them.
+    dense = fp8_weight(hidden, hidden, dtype) if after_a_gemm else None
+    # Unless a GEMM runs between the routes and the experts' kernels, these must wait for them.
     with use_kernels():
         routes = route(randn(num_rows, 256), router)
-    return run_both(fused_experts, x, routes, routed, shared, activation)
+        if after_a_gemm:
+            linear(x, dense)
+    return run_both(fused_experts, x, routes, routed, activation, int(after_a_gemm))
 
 
 def assert_agree_with_fp8_inputs(actual, expected):
@@ -117,13 +116,12 @@ def assert_agree_with_fp8_inputs(actual, expected):
 
 def test_experts():
     actual, expected = run_experts(40, 5, 128, 96, 3, F32)
-    assert_agree(actual.routed, expected.routed)
-    assert actual.shared is None
+    assert_agree(actual, expected)
 
 
 def test_unquantized_experts_with_biases():
     actual, expected = run_experts(1, 5, 128, 96, 3, F32, like_gpt_oss=True, unquantized=True)
-    assert_agree(actual.routed, expected.routed)
+    assert_agree(actual, expected)
 
 
 @pytest.mark.parametrize(
@@ -134,10 +132,9 @@ def test_unquantized_experts_with_biases():
         gpu((16, 64, 5120, 2304, 6, BF16)),
     ],
 )
-def test_experts_after_a_shared_one(shape):
-    actual, expected = run_experts(*shape, has_shared=True)
-    assert_agree(actual.routed, expected.routed)
-    assert_agree(actual.shared, expected.shared)
+def test_experts_after_another_gemm(shape):
+    actual, expected = run_experts(*shape, after_a_gemm=True)
+    assert_agree(actual, expected)
 
 
 @pytest.mark.gpu
@@ -145,8 +142,8 @@ def test_experts_after_a_shared_one(shape):
 def test_experts_with_biases_and_rows_that_end_in_half_a_tma_box(num_rows):
     actual, expected = run_experts(num_rows, 32, 2944, 2944, 4, BF16, like_gpt_oss=True)
     if num_rows <= 64:
-        assert_agree(actual.routed, expected.routed)
-    assert_agree_with_fp8_inputs(actual.routed, expected.routed)
+        assert_agree(actual, expected)
+    assert_agree_with_fp8_inputs(actual, expected)
 
 
 @pytest.mark.gpu
@@ -155,7 +152,7 @@ def test_experts_with_biases_and_rows_that_end_in_half_a_tma_box(num_rows):
 )
 def test_experts_at_release_shapes(num_rows, num_experts):
     actual, expected = run_experts(num_rows, num_experts, 5120, 2304, 6, BF16, favour=9)
-    assert_agree(actual.routed, expected.routed)
+    assert_agree(actual, expected)
 
 
 @pytest.mark.gpu
@@ -163,7 +160,7 @@ def test_experts_at_release_shapes(num_rows, num_experts):
 def test_experts_without_cuda_kernels(num_rows):
     with without_cuda_kernels():
         actual, expected = run_experts(num_rows, 16, 5120, 2304, 6, BF16)
-    assert_agree(actual.routed, expected.routed)
+    assert_agree(actual, expected)
 
 
 @pytest.mark.gpu
@@ -172,7 +169,7 @@ def test_experts_without_cuda_kernels(num_rows):
 )
 def test_experts_with_many_rows(num_rows, num_experts):
     actual, expected = run_experts(num_rows, num_experts, 5120, 2304, 6, BF16, favour=9)
-    assert_agree_with_fp8_inputs(actual.routed, expected.routed)
+    assert_agree_with_fp8_inputs(actual, expected)
 
 
 @pytest.mark.gpu

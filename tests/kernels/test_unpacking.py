@@ -80,5 +80,5 @@ def test_unpacking_fp4_experts(num_rows):
     experts = ExpertWeights(fp4_weight(3, 256, 384), fp4_weight(3, 384, 128))
     routes = route(randn(num_rows, 32), Router(randn(3, 32), randn(3), 2, range(3), "softmax"))
     x = randn(num_rows, 384)
-    actual, expected = run_both(fused_experts, x, routes, experts, None, SwiGLU(2.0))
-    assert_agree(actual.routed, expected.routed)
+    actual, expected = run_both(fused_experts, x, routes, experts, SwiGLU(2.0))
+    assert_agree(actual, expected)

@@ -15,7 +15,6 @@ from minidsv4.kernels.ops.linear import (
     SMALL_WEIGHT_BYTES,
     SwiGLU,
     dequantize_weight,
-    linear,
     linear_float32,
     swiglu,
 )
@@ -131,17 +130,14 @@ def fused_experts(
     x: Tensor,
     routes: Routes,
     routed: ExpertWeights,
-    shared: ExpertWeights | None,
     activation: SwiGLU,
-) -> MoEOutput:
-    """x [rows, hidden] through the shared expert, and each pair through its local expert.
+    gemms_since_routing: int = 0,
+) -> Tensor:
+    """Each pair of x [rows, hidden] through its local expert: `MoEOutput.routed`.
 
-    As in `linear`, the kernels round many bfloat16 rows to FP8.
+    As in `linear`, the kernels round many bfloat16 rows to FP8. `gemms_since_routing` changes no
+    value: see `Routing` in `kernels/gemm.py`.
     """
-    shared_out = None
-    if shared:
-        shared_out = linear(linear(x, shared.gate_up, activation), shared.down)
-
     num_rows, topk = routes.topk_weights.shape
     routed_out = x.new_empty(num_rows * topk, routed.down.data.shape[1])
     for expert, count in enumerate(routes.counts.tolist()):
@@ -152,4 +148,4 @@ def fused_experts(
         gate_up = _expert_linear(inputs, routed.gate_up, routed.gate_up_bias, expert)
         down = _expert_linear(swiglu(gate_up, activation), routed.down, routed.down_bias, expert)
         routed_out[pairs] = down.to(x.dtype)
-    return MoEOutput(routed_out.view(num_rows, topk, -1), routes.topk_weights, shared_out)
+    return routed_out.view(num_rows, topk, -1)

@@ -17,7 +17,7 @@ from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton import split_k
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 from minidsv4.kernels.triton.norm import rmsnorm_tile
-from minidsv4.kernels.triton.split_k import split_k_gemm, sum_partials
+from minidsv4.kernels.triton.split_k import BLOCK_SPLITS, split_k_gemm, sum_partials
 from minidsv4.kernels.triton.sublayer_output import load_sublayer_output, sublayer_output_arguments
 
 MAX_FUSED_PROJECTION_ROWS = 256  # each row reads the mixer's weight, so more go to a GEMM
@@ -35,7 +35,7 @@ def _normalized_projection(
 ):
     """fn · x / rms(x), for one row's streams x: [PADDED_OUTPUTS]."""
     offs = tl.arange(0, PADDED_OUTPUTS)
-    projected = sum_partials(partials_ptr, row, num_splits, offs, PADDED_OUTPUTS)
+    projected = sum_partials(partials_ptr, row, num_splits, offs, PADDED_OUTPUTS, BLOCK_SPLITS)
     sum_squares = tl.sum(tl.where(offs == NUM_OUTPUTS, projected, 0))
     return projected * tl.rsqrt(sum_squares / IN_FEATURES + norm_eps)
 

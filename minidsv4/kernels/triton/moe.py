@@ -12,8 +12,7 @@ from minidsv4.kernels.ops.moe import ExpertWeights, MoEOutput, Router, Routes
 from minidsv4.kernels.sizes import next_power_of_2
 from minidsv4.kernels.triton.gemm import run_gemm
 from minidsv4.kernels.triton.launch import launch, pdl_wait
-from minidsv4.kernels.triton.linear import linear
-from minidsv4.kernels.triton.split_k import linear_partials, sum_partials
+from minidsv4.kernels.triton.split_k import BLOCK_SPLITS, linear_partials, sum_partials
 from minidsv4.kernels.triton.sublayer_output import load_sublayer_output, sublayer_output_arguments
 
 
@@ -41,6 +40,7 @@ def route_topk_kernel(
     pairs_ptr,
     NUM_EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
     TOPK: tl.constexpr,
     SOFTMAX: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -54,7 +54,7 @@ def route_topk_kernel(
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
 
-    logits = sum_partials(logit_partials_ptr, row, num_splits, offs_e, PADDED_EXPERTS)
+    logits = sum_partials(logit_partials_ptr, row, num_splits, offs_e, PADDED_EXPERTS, BLOCK_SPLITS)
     if SOFTMAX:
         biased = bias + logits
         scores = tl.exp(biased - tl.max(biased))
@@ -141,6 +141,7 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
         pairs_ptr=pairs if lists_pairs else None,
         NUM_EXPERTS=num_experts,
         PADDED_EXPERTS=padded_experts,
+        BLOCK_SPLITS=1 if num_splits == 1 else BLOCK_SPLITS.value,
         TOPK=router.topk,
         SOFTMAX=router.scoring == "softmax",
         RENORMALIZE=router.renormalize,
@@ -172,22 +173,14 @@ def fused_experts(
     x: Tensor,
     routes: Routes,
     routed: ExpertWeights,
-    shared: ExpertWeights | None,
     activation: SwiGLU,
-) -> MoEOutput:
-    # The shared expert goes first: its weights then arrive while the routes are made.
-    shared_out = None
-    gemms_since_routing = 0
-    if shared:
-        shared_out = linear(linear(x, shared.gate_up, activation), shared.down)
-        gemms_since_routing = 2
-
+    gemms_since_routing: int = 0,
+) -> Tensor:
     routing = Routing(routes, gemms_since_routing)
     hidden = run_gemm(Gemm(x[:, None], routed.gate_up, routed.gate_up_bias, activation, routing))
     routing = Routing(routes, gemms_since_routing + 1)
     routed_out = run_gemm(Gemm(hidden[:, None], routed.down, routed.down_bias, routing=routing))
-    routed_out = routed_out.unflatten(0, routes.topk_weights.shape)
-    return MoEOutput(routed_out, routes.topk_weights, shared_out)
+    return routed_out.unflatten(0, routes.topk_weights.shape)
 
 
 @triton.jit
@@ -200,13 +193,13 @@ def moe_sum_kernel(
     out_ptr,
     BLOCK_D: tl.constexpr,
 ):
-    """Grid (rows). A program owns a whole row, and has the loads of all its pairs in flight."""
+    """Grid (rows). A program owns a whole row. Only ranks sum here, so most pairs are remote."""
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     offs_d = tl.arange(0, BLOCK_D)
     mask = offs_d < Y_WIDTH
     y = load_sublayer_output(
-        dense_ptr, routed_ptr, topk_weights_ptr, TOPK, Y_WIDTH, row, offs_d, mask
+        dense_ptr, routed_ptr, topk_weights_ptr, TOPK, Y_WIDTH, row, offs_d, mask, SKIP_REMOTE=True
     )
     tl.store(out_ptr + row * Y_WIDTH + offs_d, y, mask)
 

@@ -16,6 +16,7 @@ from minidsv4.kernels.triton.launch import PROGRAMS_TO_FILL_GPU, launch, pdl_wai
 
 BLOCK_N = 32  # partials are padded to a multiple of this
 BLOCK_K = 128
+BLOCK_SPLITS = tl.constexpr(32)  # that are loaded at once to be summed
 MAX_DECODE_ROWS = 256
 
 
@@ -108,9 +109,10 @@ def linear_partials(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @triton.jit
-def sum_partials(partials_ptr, row, num_splits, offs_n, PADDED_N: tl.constexpr):
+def sum_partials(
+    partials_ptr, row, num_splits, offs_n, PADDED_N: tl.constexpr, BLOCK_SPLITS: tl.constexpr
+):
     """The outputs `offs_n` of one row."""
-    BLOCK_SPLITS: tl.constexpr = 32
     acc = tl.zeros((BLOCK_SPLITS, offs_n.shape[0]), tl.float32)
     for start in range(0, num_splits, BLOCK_SPLITS):
         offs_split = start + tl.arange(0, BLOCK_SPLITS)[:, None]
@@ -132,7 +134,7 @@ def split_k_reduce_kernel(
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    out = sum_partials(partials_ptr, row, num_splits, offs_n, PADDED_N)
+    out = sum_partials(partials_ptr, row, num_splits, offs_n, PADDED_N, BLOCK_SPLITS)
     tl.store(out_ptr + row * N + offs_n, out, offs_n < N)
 
 

@@ -34,6 +34,7 @@ def load_sublayer_output(
     row,
     offs_d,
     mask,
+    SKIP_REMOTE: tl.constexpr = False,  # saves their bytes, but a pair's load waits for its weight
 ):
     """The channels `offs_d` of one row, in float32."""
     if dense_ptr is None:
@@ -42,8 +43,9 @@ def load_sublayer_output(
         y = tl.load(dense_ptr + row * Y_WIDTH + offs_d, mask, 0).to(tl.float32)
     for i in tl.static_range(TOPK):
         pair = row * TOPK + i
-        routed = tl.load(routed_ptr + pair * Y_WIDTH + offs_d, mask, 0).to(tl.float32)
         weight = tl.load(topk_weights_ptr + pair)
+        pair_mask = mask & (weight != 0) if SKIP_REMOTE else mask
+        routed = tl.load(routed_ptr + pair * Y_WIDTH + offs_d, pair_mask, 0).to(tl.float32)
         # The pair of another rank's expert was never written, and 0 · NaN is NaN.
         y += tl.where(weight != 0, routed * weight, 0)
     return y

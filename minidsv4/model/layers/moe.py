@@ -6,9 +6,10 @@ from torch import Tensor
 
 from minidsv4.batch import Batch, Hook
 from minidsv4.distributed import TensorParallelGroup
-from minidsv4.kernels.ops.linear import SwiGLU
+from minidsv4.kernels.ops.linear import SwiGLU, linear
 from minidsv4.kernels.ops.moe import (
     ExpertWeights,
+    MoEOutput,
     Router,
     Routes,
     SublayerOutput,
@@ -16,7 +17,10 @@ from minidsv4.kernels.ops.moe import (
     moe_sum,
     route,
 )
+from minidsv4.kernels.side_stream import SideStream
 from minidsv4.model.footprint import LookedUp
+
+_ROUTER_STREAM = SideStream()  # routing runs alongside the shared expert
 
 
 @dataclass(eq=False)
@@ -35,10 +39,23 @@ class MoE:
         return self.router.gate.shape[1]
 
     def __call__(self, x: Tensor, batch: Batch) -> SublayerOutput:
-        routes = self.route(x, batch.token_ids)
+        shared_out = None
+        gemms_since_routing = 0
+        if self.shared:
+            with _ROUTER_STREAM.fork(x):
+                routes = self.route(x, batch.token_ids)
+            intermediate = linear(x, self.shared.gate_up, self.activation)
+            # With a GEMM after this join, the routed experts can prefetch: see `Routing`.
+            _ROUTER_STREAM.join()
+            shared_out = linear(intermediate, self.shared.down)
+            gemms_since_routing = 1
+        else:
+            routes = self.route(x, batch.token_ids)
         if self.on_route:
             self.on_route(routes.local_ids + self.router.local_experts.start, batch)
-        y = fused_experts(x, routes, self.routed, self.shared, self.activation)
+
+        routed_out = fused_experts(x, routes, self.routed, self.activation, gemms_since_routing)
+        y = MoEOutput(routed_out, routes.topk_weights, shared_out)
         if self.tp.device_group:
             return self.tp.all_reduce(moe_sum(y))
         return y
