@@ -44,7 +44,7 @@ def load_sublayer_output(
     for i in tl.static_range(TOPK):
         pair = row * TOPK + i
         weight = tl.load(topk_weights_ptr + pair)
-        pair_mask = mask & (weight != 0) if SKIP_REMOTE else mask
+        pair_mask = tl.where(weight != 0, mask, False) if SKIP_REMOTE else mask
         routed = tl.load(routed_ptr + pair * Y_WIDTH + offs_d, pair_mask, 0).to(tl.float32)
         # The pair of another rank's expert was never written, and 0 · NaN is NaN.
         y += tl.where(weight != 0, routed * weight, 0)
