@@ -12,7 +12,7 @@ from torch import Tensor
 
 from minidsv4.batch import Batch, BatchShape
 from minidsv4.engine.step import Span, Step
-from minidsv4.engine.transfer import upload
+from minidsv4.engine.transfer import upload, upload_into
 from minidsv4.kernels.ops.spans import Rows, SpanTable, accept_tokens, expand_spans, token_history
 from minidsv4.mem_cache.pools import BaseSWAKVPool
 from minidsv4.mem_cache.translator import SINK, KVIndexTranslator, PageUpdate, Space
@@ -65,7 +65,7 @@ class DeviceState:
             num_rebuilding[index] = span.num_rebuilding
             num_unsampled[index] = span.num_unsampled
         totals[:2] = (len(step.decodes), step.num_proposals)
-        self._step_buffer.copy_(upload(buffer, self.device))
+        upload_into(self._step_buffer, buffer)
 
     def _load_pages(self, updates: list[PageUpdate]) -> None:
         page_tables = self.translator.page_tables

@@ -1,6 +1,7 @@
 """Copies between host and device that make neither wait for the other."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
@@ -35,12 +36,32 @@ def upload(values: Any, device: torch.device, dtype: type = np.int64) -> Tensor:
     return host.pin_memory().to(device, non_blocking=True)
 
 
+def upload_into(target: Tensor, values: np.ndarray) -> None:
+    host = torch.from_numpy(values)
+    target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
+
+
+@functools.cache
+def _download_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
 class Download(Generic[Tree]):
-    """Starts copying at once. `wait` waits for these tensors, and not for later steps."""
+    """Starts copying at once, alongside the next step, which must not overwrite the tensors.
+
+    `wait` waits for these tensors, and not for later steps.
+    """
 
     def __init__(self, tensors: Tree, device: torch.device) -> None:
-        self.tensors = map_tensors(lambda x: x.to("cpu", non_blocking=True, copy=True), tensors)
-        self.done = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+        self.tensors = tensors
+        self.done: torch.cuda.Event | None = None
+        if device.type == "cuda":
+            self._sources = tensors  # or the allocator would give their memory to the next step
+            stream = _download_stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self.tensors = map_tensors(lambda x: x.to("cpu", non_blocking=True), tensors)
+            self.done = stream.record_event()
 
     def wait(self) -> Tree:
         if self.done:

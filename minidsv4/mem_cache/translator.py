@@ -105,4 +105,4 @@ class KVIndexTranslator:
 
 
 def _write_slots(positions: Tensor, page_table: PageTable) -> Tensor:
-    return lookup_slots(positions[:, None], page_table).clamp_(min=SINK)[:, 0]
+    return lookup_slots(positions[:, None], page_table, missing=SINK)[:, 0]

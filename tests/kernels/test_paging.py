@@ -8,7 +8,8 @@ from minidsv4.kernels.ops.paging import lookup_slots
 
 
 @pytest.mark.parametrize("ring_size", [0, 3])
-def test_lookup_slots(ring_size):
+@pytest.mark.parametrize("missing", [-1, 0])
+def test_lookup_slots(ring_size, missing):
     page_table = shuffled_page_table(randint(0, 4, 9), num_pages=5, page_size=4)
     page_table = replace(page_table, ring_size=ring_size)
-    assert torch.equal(*run_both(lookup_slots, randint(-9, 40, 9, 130), page_table))
+    assert torch.equal(*run_both(lookup_slots, randint(-9, 40, 9, 130), page_table, missing))

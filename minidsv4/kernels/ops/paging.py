@@ -30,14 +30,14 @@ class PageTable:
 
 
 @custom_op
-def lookup_slots(items: Tensor, page_table: PageTable) -> Tensor:
+def lookup_slots(items: Tensor, page_table: PageTable, missing: int = -1) -> Tensor:
     """From integer items [rows, count] to their slots, int32 [rows, count].
 
-    The slot is -1 for a negative item, and for one that has no page.
+    The slot is `missing` for a negative item, and for one that has no page.
     """
     last_column = page_table.pages.shape[1] - 1
     columns = (items // page_table.page_size).clamp(0, last_column)
     pages = page_table.pages[page_table.request_indices[:, None], columns]
     offsets = items % page_table.page_size % page_table.slots_per_page
     slots = pages * page_table.slots_per_page + offsets
-    return torch.where((items >= 0) & (pages > 0), slots, -1).int()
+    return torch.where((items >= 0) & (pages > 0), slots, missing).int()

@@ -30,7 +30,7 @@ def find_slots(
 
 
 @triton.jit(
-    do_not_specialize=["num_items", "max_pages"],
+    do_not_specialize=["num_items", "max_pages", "missing"],
     do_not_specialize_on_alignment=["pages_ptr", "request_indices_ptr"],
 )
 def lookup_slots_kernel(
@@ -39,6 +39,7 @@ def lookup_slots_kernel(
     pages_ptr,
     max_pages,
     request_indices_ptr,
+    missing,
     out_ptr,
     PAGE_SIZE: tl.constexpr,
     SLOTS_PER_PAGE: tl.constexpr,
@@ -52,10 +53,10 @@ def lookup_slots_kernel(
     items = tl.load(items_ptr + row * num_items + offs_n, mask, -1)
     request = tl.load(request_indices_ptr + row)
     slots = find_slots(items, mask, pages_ptr, max_pages, request, PAGE_SIZE, SLOTS_PER_PAGE)
-    tl.store(out_ptr + row * num_items + offs_n, slots, mask)
+    tl.store(out_ptr + row * num_items + offs_n, tl.where(slots < 0, missing, slots), mask)
 
 
-def lookup_slots(items: Tensor, page_table: PageTable) -> Tensor:
+def lookup_slots(items: Tensor, page_table: PageTable, missing: int = -1) -> Tensor:
     num_rows, num_items = items.shape
     block_n = 128
     out = items.new_empty(num_rows, num_items, dtype=torch.int32)
@@ -68,6 +69,7 @@ def lookup_slots(items: Tensor, page_table: PageTable) -> Tensor:
             pages_ptr=page_table.pages,
             max_pages=page_table.pages.shape[1],
             request_indices_ptr=page_table.request_indices.contiguous(),
+            missing=missing,
             out_ptr=out,
             PAGE_SIZE=page_table.page_size,
             SLOTS_PER_PAGE=page_table.slots_per_page,
