@@ -27,22 +27,26 @@ class Scheduler(Admission):
     def schedule(self) -> Step | None:
         """A request that finds no page sits out. When all do, the last one is preempted."""
         while True:
-            preemptions = self.preemptions
             step = self.try_schedule()
             pages_may_come = any(request.num_in_flight for request in self.running)
             if step or pages_may_come or not self.running:
                 return step
-            if self.preemptions == preemptions:  # or else pages are free for another try
-                self.preempt(first_to_preempt(self.running_by_caller))
+            self.preempt(first_to_preempt(self.running_by_caller))
 
     def try_schedule(self) -> Step | None:
         """This preempts only for a request that outranks its victim."""
-        decoding = self._reserve_decodes()
+        decoding, without_pages = self._reserve_decodes()
+        while without_pages and self.preempt_for(min(without_pages, key=self._urgency)):
+            decoding, without_pages = self._reserve_decodes()
         preemptions = self.preemptions
         self.admit_waiting()
         if self.preemptions > preemptions:
             # A victim may even have been admitted again, as a prefill.
-            decoding = [r for r in decoding if r in self.running and not r.num_prefill_rows]
+            decoding = [
+                request
+                for request in decoding
+                if request in self.running and not request.num_prefill_rows
+            ]
 
         num_proposals = 0
         if self.budget and decoding:
@@ -72,8 +76,8 @@ class Scheduler(Admission):
         request.next_scored_token += len(span.scored_rows)
         self.cache.confirm(self.running[request], request.num_computed_tokens)
 
-    def _reserve_decodes(self) -> list[Request]:
-        """The requests that need a decode, and have its pages."""
+    def _reserve_decodes(self) -> tuple[list[Request], list[Request]]:
+        """The requests that need a decode: those that got its pages, and those that did not."""
         decoding = []
         without_pages = []
         for request, allocation in self.running.items():
@@ -88,9 +92,7 @@ class Scheduler(Admission):
                 decoding.append(request)
             else:
                 without_pages.append(request)
-        if without_pages and self.preempt_for(min(without_pages, key=self._urgency)):
-            return self._reserve_decodes()
-        return decoding
+        return decoding, without_pages
 
     def _urgency(self, request: Request) -> tuple[int, int]:
         return request.params.priority, self.running_by_caller.num_peers(request)

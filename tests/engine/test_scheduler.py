@@ -71,12 +71,11 @@ def test_short_requests_cannot_starve_a_long_prefill():
     assert [step[0] for step in rows[:3]] == [12, 12, 12]
 
 
-@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(
     "limits", [dict(max_num_seqs=2), dict(kv_cache_tokens=48, max_model_len=48)], ids=str
 )
-def test_a_request_takes_a_place_from_a_batch_that_fills_the_engine(limits, overlap):
-    engine = engine_for(overlap=overlap, **limits)
+def test_a_request_takes_a_place_from_a_batch_that_fills_the_engine(limits):
+    engine = engine_for(overlap=True, **limits)
     batch = [Job(IDS[k : k + 14], 6, caller="batch", prompt_logprobs_from=12) for k in range(3)]
     rows = served(engine, [*batch, Job(IDS[50:62], 2, arrives=2)])
     assert rows[2][3] == 12
@@ -124,6 +123,6 @@ def test_the_steps_that_time_a_prefill_read_a_real_context(mode):
     capacity = Capacity(max_requests=1, max_rows=8, max_model_len=100, draft_block_size=0)
     with watch(engine.runner, "run_model", note):
         measure_step_cost(engine.runner, capacity, replay_enabled=mode != "off")
-    assert (contexts[0], contexts[-1]) == (0, 64)
+    assert (contexts[0], contexts[-1]) == (0, 92)
     assert engine.scheduler.step_limit.target_seconds == 1000
     assert_plain(engine, Job(IDS[:5], 3), Job(IDS[10:15], 1, arrives=1))

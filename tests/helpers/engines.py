@@ -133,6 +133,8 @@ def engine_for(model=QUICK, target=CPU, *, proposals=0, overlap=None, **options)
     engine.overlap = target.device == "cuda" if overlap is None else overlap
     engine.counters = Counters()
     engine.scheduler.preemptions = 0
+    if "target_step_ms" not in options:
+        engine.scheduler.step_limit = None  # A busy GPU must not change a test's steps.
     return engine
 
 

@@ -68,8 +68,9 @@ def measure_step_cost(runner: ModelRunner, capacity: Capacity, replay_enabled: b
         if by_rows[size] > LONG_STEP_SECONDS:
             break
 
-    # The chunks that get cut are nearest to the second largest size.
-    num_rows = list(by_rows)[-2:][0]
+    # The chunks that get cut are nearest to the second largest size. One that fills no page would
+    # leave unwritten entries in its context.
+    num_rows = min((size for size in list(by_rows)[-2:] if size >= pool.page_size), default=0)
     start = min(CONTEXT_PER_ROW * num_rows, capacity.max_model_len - num_rows)
     if start <= 0:
         return StepCost(by_rows, by_replay_rows)
