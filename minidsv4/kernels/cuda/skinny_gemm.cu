@@ -57,6 +57,7 @@ constexpr int STEPS_PER_STAGE = BOXES_PER_STAGE * STEPS_PER_BOX;
 
 static_assert(BOX_BYTES == SWIZZLE_BYTES);
 static_assert(BLOCK_M % 8 == 0 && BLOCK_M <= WARP_SIZE, "each lane looks up one output row");
+static_assert(STEPS_PER_STAGE % WARPS_K == 0);
 static_assert(WARPS_N * WARP_N == BLOCK_N && WARPS_N * WARPS_K == CONSUMER_WARPS);
 
 // Dequantised values are left too small, and the epilogue's ACC_SCALE makes up for it. FP4 values
@@ -396,11 +397,22 @@ DEVICE void consumer(SharedStorage& smem, XStages x_stages, const TileScheduler&
       const int stage = smem.pipeline.stage(iteration);
       const int first_step = k_tile * STEPS_PER_STAGE;
       const int num_steps = min(STEPS_PER_STAGE, k.num_steps - first_step);
-      PRAGMA_NO_UNROLL
-      for (int step = layout.k_split; step < num_steps; step += WARPS_K) {
+      auto multiply = [&](int step) {
         WeightFragments weight;
         load_weight_fragments(weight, smem, stage, step, layout);
         mma_step(acc, weight, x_stages, stage, step, tile.num_rows, layout);
+      };
+      if (num_steps == STEPS_PER_STAGE) {
+        // Two warps a scheduler cannot hide latencies, so a full stage's steps are interleaved.
+        PRAGMA_UNROLL
+        for (int round = 0; round < STEPS_PER_STAGE / WARPS_K; round++) {
+          multiply(layout.k_split + round * WARPS_K);
+        }
+      } else {
+        PRAGMA_NO_UNROLL
+        for (int step = layout.k_split; step < num_steps; step += WARPS_K) {
+          multiply(step);
+        }
       }
       smem.pipeline.consumer_release(iteration);
       iteration++;
