@@ -52,3 +52,26 @@ DEVICE void dequantize_e2m1x8(u32 codes, bf16x2 factor, bf16x2* out) {
     out[i] = mul_bf16x2(raw, factor);
   }
 }
+
+// The *strided* forms take fewer instructions, but out[i] gets the values i and i + 4 of the eight.
+
+DEVICE void dequantize_e4m3x8_strided(u32 first_codes, u32 last_codes, bf16x2 factor, bf16x2* out) {
+  PRAGMA_UNROLL
+  for (int i = 0; i < 4; i++) {
+    const u32 sign_extended = prmt(first_codes, last_codes, 0xC480 + 0x1111 * i);
+    out[i] = mul_bf16x2((sign_extended << 4) & 0x87F087F0, factor);
+  }
+}
+
+DEVICE void dequantize_e2m1x8_strided(u32 codes, bf16x2 factor, bf16x2* out) {
+  // In each half, the two codes of one byte are spread out: their magnitudes go to bits 8 to 6 and
+  // 4 to 2, and their signs to bits 15 and 11. One code is then in place, and one 4 bits below it.
+  constexpr u32 MAGNITUDES = 0x01DC01DC;
+  const u32 spread[] = {lop3_select(MAGNITUDES, codes << 2, prmt(codes, 0, 0x2104)),
+                        lop3_select(MAGNITUDES, codes >> 6, codes)};
+  PRAGMA_UNROLL
+  for (int byte = 0; byte < 2; byte++) {
+    out[2 * byte] = mul_bf16x2((spread[byte] << 4) & 0x81C081C0, factor);
+    out[2 * byte + 1] = mul_bf16x2(spread[byte] & 0x81C081C0, factor);
+  }
+}

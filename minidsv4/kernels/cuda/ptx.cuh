@@ -86,6 +86,37 @@ DEVICE void cp_async_ca(void* dst, const void* src) {
                : "memory");
 }
 
+// These two read nothing and write zeros unless `is_present`.
+
+DEVICE void cp_async_cg_or_zeros(void* dst, const void* src, bool is_present) {
+  asm volatile(
+      "{ .reg .pred ignore_src;"
+      "  setp.eq.s32 ignore_src, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, ignore_src; }"
+      :
+      : "r"(shared_address(dst)), "l"(src), "r"((int)is_present)
+      : "memory");
+}
+
+template <int BYTES>
+DEVICE void cp_async_ca_or_zeros(void* dst, const void* src, bool is_present) {
+  asm volatile(
+      "{ .reg .pred ignore_src;"
+      "  setp.eq.s32 ignore_src, %2, 0;"
+      "  cp.async.ca.shared.global [%0], [%1], %3, ignore_src; }"
+      :
+      : "r"(shared_address(dst)), "l"(src), "r"((int)is_present), "n"(BYTES)
+      : "memory");
+}
+
+DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest PENDING.
+template <int PENDING>
+DEVICE void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Arrives once this thread's copies so far have landed. It is one of the expected arrivals.
@@ -155,6 +186,20 @@ DEVICE void stmatrix_x4(void* row, bf16x2 m0, bf16x2 m1, bf16x2 m2, bf16x2 m3) {
 DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
   u32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// The bits of `a` where `mask` has ones, and those of `b` elsewhere.
+DEVICE u32 lop3_select(u32 mask, u32 a, u32 b) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(a), "r"(b), "r"(mask));
+  return result;
+}
+
+// Transposes an 8 x 8 matrix, of which lane 4 * quad + t holds columns 2t and 2t + 1 of row `quad`.
+DEVICE bf16x2 movmatrix_trans(bf16x2 matrix) {
+  bf16x2 result;
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
   return result;
 }
 

@@ -1,6 +1,4 @@
-// Sparse multi-head latent attention with a sink: each row attends to the entries of its sliding
-// window and to its selected entries. An entry is key and value at once, for all heads, and is
-// dequantised on its way from the pool.
+// Sparse MLA (see sparse_mla_common.cuh) for many heads and many rows.
 //
 // Tiling. A CTA has BLOCK_HEADS heads of one row, which share their entries and so are wgmma's M.
 // It goes through tiles of BLOCK_KEYS entries, the window's first. With few rows, split-KV fills
@@ -11,13 +9,8 @@
 //   - warpgroups 0 and 1 each compute O += P · V for half of the channels, because the whole
 //     accumulator would not fit one warpgroup's registers.
 // In shared memory, a matrix is a series of swizzled *panels* of 64 rows and 64 channels.
-//
-// The launcher defines BLOCK_HEADS, BLOCK_KEYS, HEAD_DIM and V4_FORMAT. The entries' formats are:
-//   V4.1's window     512 E4M3, and an E8M0 scale for each 32
-//   V4.1's selected   512 E2M1, and an E4M3 scale for each 16
-//   V4_FORMAT, both   448 E4M3, and an E8M0 scale for each 64; then a *tail* of 64 bfloat16
 
-#include "dequantize.cuh"
+#include "sparse_mla_common.cuh"
 #include "wgmma.cuh"
 
 static_assert(BLOCK_HEADS == WGMMA_M && BLOCK_KEYS == 64 && HEAD_DIM == 512,
@@ -29,7 +22,6 @@ constexpr int NUM_THREADS = CONSUMER_THREADS + WARPGROUP_SIZE;
 constexpr int CONSUMER_REGISTERS = 192;
 constexpr int PRODUCER_REGISTERS = 120;
 
-constexpr int HEAD_BYTES = HEAD_DIM * sizeof(bf16);
 constexpr int PANEL_BYTES = 64 * SWIZZLE_BYTES;
 constexpr int PANEL_CHUNKS = SWIZZLE_BYTES / CHUNK_BYTES;  // of one row
 constexpr int NUM_PANELS = HEAD_BYTES / SWIZZLE_BYTES;
@@ -39,15 +31,6 @@ constexpr int HALF_BYTES = NUM_PANELS / 2 * PANEL_BYTES;  // of a matrix: half o
 constexpr int S_SIZE = BLOCK_HEADS * BLOCK_KEYS / WARPGROUP_SIZE;
 constexpr int O_SIZE = BLOCK_HEADS * HEAD_DIM / CONSUMER_THREADS;
 
-// Entries are dequantised 2^8 too small, so that each scale's factor fits a bfloat16.
-constexpr int KV_SHIFT = 8;
-constexpr float KV_SCALE = 1 << KV_SHIFT;
-
-// The softmax works in base 2.
-constexpr float LOG2E = 1.44269504f;
-constexpr float RSQRT_HEAD_DIM = 0.04419417382f;
-constexpr float SOFTMAX_SCALE = KV_SCALE * LOG2E * RSQRT_HEAD_DIM;
-constexpr float MASKED = -1e30f;  // finite, so that differences of it are not NaN
 // Any reference near the largest score will do. Keeping it until a score exceeds it by this much
 // saves most rescalings of O.
 constexpr float RESCALE_THRESHOLD = 8;
@@ -69,14 +52,6 @@ struct SharedStorage {
 
 EXPORT_TO_HOST(num_threads, NUM_THREADS);
 EXPORT_TO_HOST(shared_bytes, sizeof(SharedStorage));
-
-// As `SparseKV` of ops/attention.py.
-struct SparseKV {
-  const u8* data;
-  const u8* scales;
-  const int* slots;
-  int slots_per_row;
-};
 
 // What this CTA computes.
 struct Work {
@@ -102,10 +77,6 @@ struct PackedKV {
   u32 scales[2][4];  // for each chunk one E8M0, or two E4M3
 };
 
-constexpr int V4_TAIL = 64;  // channels, like a block
-constexpr int V4_ENTRY_CHUNKS = (HEAD_DIM - V4_TAIL + V4_TAIL * sizeof(bf16)) / CHUNK_BYTES;
-constexpr i64 V4_ENTRY_SCALES = HEAD_DIM / V4_TAIL - 1;
-
 DEVICE bool is_tail(int half, int i) { return V4_FORMAT && half && i == 3; }
 
 // An entry without a slot is all zeros.
@@ -113,7 +84,7 @@ DEVICE PackedKV load_packed(bool is_fp4, int half, const u8* data, const u8* sca
                             const int (&slots)[2], int first_chunk) {
   constexpr int HALF_CHUNKS = 16;
   const int v41_entry_chunks = is_fp4 ? HALF_CHUNKS : 2 * HALF_CHUNKS;
-  const int entry_chunks = V4_FORMAT ? V4_ENTRY_CHUNKS : v41_entry_chunks;
+  const int entry_chunks = V4_FORMAT ? V4_ENTRY_BYTES / CHUNK_BYTES : v41_entry_chunks;
 
   PackedKV packed = {};
   PRAGMA_UNROLL

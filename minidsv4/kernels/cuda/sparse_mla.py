@@ -1,4 +1,10 @@
-"""Launches sparse_mla.cu: DeepSeek's attention over quantised entries, straight from the pool."""
+"""Launches DeepSeek's attention over quantised entries, straight from the pool.
+
+sparse_mla.cu takes 64 heads at a time, and sparse_mla_narrow.cu 8.
+"""
+
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,12 +15,26 @@ from minidsv4.kernels.ops.attention import AttentionSplits, SparseKV
 from minidsv4.kernels.ops.quantization import COMPRESSED_FORMAT, V4_KV_FORMAT, WINDOW_FORMAT
 from minidsv4.kernels.sizes import cdiv
 
-BLOCK_HEADS = 64
 BLOCK_KEYS = 64
 HEAD_DIM = 512
 
-# For each format of the window that the kernel reads, the format of the selected entries.
+# For each format of the window that the kernels read, the format of the selected entries.
 SELECTED_FORMATS = {WINDOW_FORMAT: COMPRESSED_FORMAT, V4_KV_FORMAT: V4_KV_FORMAT}
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    block_heads: int
+    ctas_per_sm: int
+
+
+WIDE = Variant("sparse_mla", block_heads=64, ctas_per_sm=1)
+NARROW = Variant("sparse_mla_narrow", block_heads=8, ctas_per_sm=2)
+
+# For each count of heads, up to how many rows the narrow kernel is the faster one. It dequantises a
+# row's entries anew for every 8 heads, so with many it wins only while SMs would be idle.
+MAX_NARROW_ROWS = {8: math.inf, 16: math.inf, 32: 16, 64: 4}
 
 
 def supports(q: Tensor, window: SparseKV, selected: SparseKV | None) -> bool:
@@ -23,14 +43,19 @@ def supports(q: Tensor, window: SparseKV, selected: SparseKV | None) -> bool:
     return (
         selected_format is not None
         and (selected is None or selected.cache.format == selected_format)
-        and (num_heads < BLOCK_HEADS or num_heads % BLOCK_HEADS == 0)
+        and (num_heads < WIDE.block_heads or num_heads % WIDE.block_heads == 0)
         and head_dim == HEAD_DIM
         and q.dtype == torch.bfloat16
         and current_gpu().is_hopper
     )
 
 
+def choose_variant(num_rows: int, num_heads: int) -> Variant:
+    return NARROW if num_rows <= MAX_NARROW_ROWS.get(num_heads, 0) else WIDE
+
+
 def run(
+    variant: Variant,
     q: Tensor,
     window: SparseKV,
     selected: SparseKV | None,
@@ -44,8 +69,8 @@ def run(
     assert q.is_contiguous() and splits.out.is_contiguous()
     num_rows, num_heads, num_splits, _ = splits.out.shape
     kernel = runtime.load_kernel(
-        "sparse_mla",
-        BLOCK_HEADS=BLOCK_HEADS,
+        variant.name,
+        BLOCK_HEADS=variant.block_heads,
         BLOCK_KEYS=BLOCK_KEYS,
         HEAD_DIM=HEAD_DIM,
         V4_FORMAT=window.cache.format == V4_KV_FORMAT,
@@ -60,11 +85,12 @@ def run(
         *_kv_args(selected),
         selected.lengths if selected else None,
     )
-    kernel.launch((num_rows * cdiv(num_heads, BLOCK_HEADS), num_splits), args)
+    kernel.launch((num_rows * cdiv(num_heads, variant.block_heads), num_splits), args)
 
 
 def _kv_args(kv: SparseKV | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, int]:
     """The kernel's (data, scales, slots, slots of a row)."""
     if kv is None:
         return None, None, None, 0
+    assert kv.cache.scale.data_ptr() % 4 == 0  # the narrow kernel copies scales as words
     return kv.cache.data, kv.cache.scale, kv.slots, kv.slots.shape[1]

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minidsv4.kernels.cuda import sparse_mla as cuda_mla
+from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.attention import AttentionSplits, SparseKV
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.attention import empty_splits
@@ -148,15 +149,16 @@ def _plan_splits(
 def sparse_mla(
     q: Tensor, window: SparseKV, selected: SparseKV | None, attn_sink: Tensor
 ) -> AttentionSplits:
+    num_rows, num_heads, head_dim = q.shape
     if cuda_mla.supports(q, window, selected):
-        num_blocks = PROGRAMS_TO_FILL_GPU // 2  # one block takes all of an SM's shared memory
+        variant = cuda_mla.choose_variant(num_rows, num_heads)
+        num_ctas = variant.ctas_per_sm * current_gpu().num_sms
         splits = _plan_splits(
-            q, window, selected, cuda_mla.BLOCK_HEADS, cuda_mla.BLOCK_KEYS, num_blocks
+            q, window, selected, variant.block_heads, cuda_mla.BLOCK_KEYS, num_ctas
         )
-        cuda_mla.run(q, window, selected, attn_sink, splits)
+        cuda_mla.run(variant, q, window, selected, attn_sink, splits)
         return splits
 
-    num_rows, num_heads, head_dim = q.shape
     splits = _plan_splits(q, window, selected, BLOCK_HEADS, BLOCK_KEYS, PROGRAMS_TO_FILL_GPU)
     num_splits = splits.out.shape[2]
     launch(
