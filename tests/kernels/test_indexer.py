@@ -1,3 +1,4 @@
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from kernel_helpers import (
     assert_agree,
     both_sizes,
     gpu,
+    overall_error,
     poison,
     quantized,
     randint,
@@ -18,6 +20,7 @@ from kernel_helpers import (
     use_kernels,
 )
 
+from minidsv4.kernels import cuda
 from minidsv4.kernels.ops import indexer
 from minidsv4.kernels.ops.indexer import (
     Candidates,
@@ -33,6 +36,14 @@ from minidsv4.kernels.sizes import cdiv
 PAGE_SIZE = 8
 
 
+@pytest.fixture(params=["fastest", gpu("triton")])
+def each_kernel(request, monkeypatch):
+    """On Hopper the CUDA kernels would hide the Triton ones."""
+    if request.param == "triton":
+        monkeypatch.setattr(cuda.index_scores, "supports", lambda q, keys: False)
+        monkeypatch.setattr(cuda.topk_entries, "supports", lambda scores: False)
+
+
 def indexer_inputs(sizes, requests, max_entries, format=INDEX_FORMAT):
     """q, the head weights, the keys and their page table. The sink holds NaN."""
     request_indices = torch.tensor(requests, device=DEVICE)
@@ -46,6 +57,7 @@ def indexer_inputs(sizes, requests, max_entries, format=INDEX_FORMAT):
     return q, randn(len(requests), sizes.index_heads), keys, page_table
 
 
+@pytest.mark.usefixtures("each_kernel")
 @both_sizes
 @pytest.mark.parametrize("format", [INDEX_FORMAT, UNQUANTIZED], ids=["fp4", "unquantized"])
 @pytest.mark.parametrize("case", ["decode", "prefill", "candidates"])
@@ -59,10 +71,34 @@ def test_index_scores(sizes, format, case):
         candidates = Candidates(block_ids, 4, counts)
 
     def defined_scores(scores):
-        index_scores(*inputs, counts, candidates, scores, is_prefill=case == "prefill")
+        index_scores(*inputs, counts, 1, candidates, scores, is_prefill=case == "prefill")
         return scores.masked_fill(torch.arange(256, device=DEVICE) >= counts[:, None], 0)
 
     assert_agree(*run_both(defined_scores, lambda: randn(9, 256)))
+
+
+def scores_of(inputs, counts, rows, is_prefill):
+    q, head_weights, keys, page_table = inputs
+    scores = torch.full((len(counts[rows]), 4096), torch.nan, device=DEVICE)
+    context = keys, page_table[rows], counts[rows]
+    index_scores(q[rows], head_weights[rows], *context, 1, None, scores, is_prefill)
+    return scores.masked_fill(torch.arange(4096, device=DEVICE) >= counts[rows, None], 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_heads", [32, 64])
+def test_scores_of_a_ragged_step_do_not_depend_on_the_other_rows(num_heads):
+    requests = [1, 2, 3] * 7 + [4] * 2500 + [2] * 5 + [1] * 77
+    inputs = indexer_inputs(replace(RELEASE, index_heads=num_heads), requests, 4096)
+    counts = randint(0, 300, len(requests))
+    counts[::50] = 4096
+
+    together, expected = run_both(scores_of, inputs, counts, slice(None), True)
+    assert overall_error(together, expected) < 1e-6
+    if cuda.index_scores.supports(inputs[0], inputs[2]):
+        for rows in (slice(0, 1), slice(50, 51), slice(17, 60), slice(1001, None)):
+            for is_prefill in (False, True):
+                assert torch.equal(scores_of(inputs, counts, rows, is_prefill), together[rows])
 
 
 def topk_of(scores, counts, k):
@@ -71,18 +107,30 @@ def topk_of(scores, counts, k):
     return out
 
 
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize(
-    ("num_columns", "k"), [(256, 6), gpu(1024, 512), gpu(70016, 512), gpu(20000, 2048)]
+    ("num_columns", "k"),
+    [
+        (256, 6),
+        gpu(1024, 512),
+        gpu(6160, 512),
+        gpu(70016, 512),
+        gpu(1 << 20, 512),
+        gpu(20000, 2048),
+    ],
 )
 def test_topk_entries_are_valid_and_stable_under_ties(num_columns, k):
-    scores = randn(9, num_columns)
+    scores = randn(11, num_columns)
     scores[1] = 0
     scores[2] = -torch.inf
     scores[3] = (scores[3] * 2).round()
     scores[4] = scores[4].clamp(max=0) * (scores[5] > 0)  # zeros of both signs
     scores[5] = scores[5].sort().values
     scores[8, num_columns // 3 :] = torch.nan
-    counts = torch.tensor([num_columns] * 6 + [0, k - 1, num_columns // 3], device=DEVICE)
+    scores[9] = 1 + (scores[9] * 8).round() * 2**-23  # only the last bits differ
+    scores[10, -5:] = 9  # on both sides of the count
+    short_counts = [0, k - 1, num_columns // 3, num_columns - 1, num_columns - 3]
+    counts = torch.tensor([num_columns] * 6 + short_counts, device=DEVICE)
 
     actual, expected = run_both(topk_of, scores, counts, k)
     assert torch.equal(actual, expected)
@@ -100,12 +148,15 @@ def test_block_scores():
 
 @pytest.mark.parametrize(
     ("sizes", "max_visible", "k", "max_blocks", "block_size"),
-    [(TINY, 90, 6, 4, 4), gpu(RELEASE, 30000, 512, 2048, 8)],
+    [(TINY, 90, 6, 4, 4), (TINY, 40, 24, 2, 4), gpu(RELEASE, 30000, 512, 2048, 8)],
 )
 def test_selection_is_the_same_in_any_chunks_of_rows(sizes, max_visible, k, max_blocks, block_size):
     q, head_weights, keys, page_table = indexer_inputs(sizes, [1] * 11 + [2] * 9, max_visible)
     head_weights = (head_weights * 4).round()  # so that every sum is exact
     num_visible = randint(0, max_visible, 20)
+    # Around the counts from which a row needs scores.
+    max_candidates = max_blocks * block_size
+    num_visible[:4] = torch.tensor([k, k + 1, max_candidates, max_candidates + 1])
 
     def select_twice(max_scores):
         candidates = empty_candidates(num_visible, max_blocks, block_size)

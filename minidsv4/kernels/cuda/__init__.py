@@ -4,6 +4,6 @@ Each kernel is a `.cu` file with a launcher of the same name. `compiler.py` buil
 and `runtime.py` loads and launches it. Only those two steps need the cuda-bindings package.
 """
 
-from minidsv4.kernels.cuda import moe_gemm, skinny_gemm, sparse_mla
+from minidsv4.kernels.cuda import index_scores, moe_gemm, skinny_gemm, sparse_mla, topk_entries
 
-__all__ = ["moe_gemm", "skinny_gemm", "sparse_mla"]
+__all__ = ["index_scores", "moe_gemm", "skinny_gemm", "sparse_mla", "topk_entries"]

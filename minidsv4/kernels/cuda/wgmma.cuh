@@ -78,6 +78,17 @@ DEVICE void wgmma_m64n256k32_e4m3_rs(float* acc, const u32 (&a)[4], i64 b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
+// In bfloat16 a register has half as many k. Unless `accumulate`, the product replaces `acc`.
+DEVICE void wgmma_m64n64k16_bf16_rs(float* acc, const u32 (&a)[4], i64 b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred scale_d;"
+      "  setp.ne.s32 scale_d, %37, 0;"
+      "  wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
+      "  {" OPERANDS_32 "}, {%32, %33, %34, %35}, %36, scale_d, 1, 1, 0; }"
+      : ACC_32(0)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)accumulate));
+}
+
 // SS: both are in shared memory. A tile's rows run along K, unless it is transposed.
 
 DEVICE void wgmma_m64n64k16_bf16_ss(float* acc, i64 a, i64 b) {

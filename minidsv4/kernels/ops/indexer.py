@@ -34,6 +34,10 @@ class Candidates:
     def __getitem__(self, rows: slice) -> "Candidates":
         return Candidates(self.block_ids[rows], self.block_size, self.counts[rows])
 
+    @property
+    def max_entries(self) -> int:
+        return self.block_ids.shape[1] * self.block_size
+
     def entries_at(self, columns: Tensor) -> Tensor:
         """The entries that `columns` [rows, count] stand for; -1 stays -1."""
         block_ids = self.block_ids.gather(1, columns.long().clamp(min=0) // self.block_size)
@@ -48,6 +52,7 @@ def index_scores(
     keys: QuantizedTensor,
     page_table: PageTable,
     counts: Tensor,
+    min_count: int,
     candidates: Candidates | None,
     scores: Tensor,
     is_prefill: bool,
@@ -55,7 +60,8 @@ def index_scores(
     """Fill `scores` with Σₕ head_weightsₕ relu(qₕ · key), for each of a row's entries.
 
     q is [rows, heads, index_head_dim], `head_weights` float32 [rows, heads], and `keys` the cache
-    [slots, index_head_dim]. `is_prefill` hints that neighbouring rows mostly share their request.
+    [slots, index_head_dim]. A row whose count is below `min_count` may be left undefined.
+    `is_prefill` hints that neighbouring rows mostly share their request.
     """
     num_rows = len(scores)
     num_columns = int(counts.max())
@@ -130,7 +136,12 @@ def select_topk(
     counts = num_visible
     if candidates:
         counts = candidates.counts
-        max_visible = min(max_visible, candidates.block_ids.shape[1] * candidates.block_size)
+        max_visible = min(max_visible, candidates.max_entries)
+
+    # A row that keeps all of its entries, and all of its blocks, needs no scores.
+    min_count = topk + 1
+    if new_candidates:
+        min_count = min(topk, new_candidates.max_entries) + 1
 
     # Rows go through in chunks, so that memory does not grow with the context. Both sizes are
     # rounded so that every chunk is aligned alike, and one compiled kernel serves them all.
@@ -149,6 +160,7 @@ def select_topk(
             keys,
             page_table[rows],
             chunk_counts,
+            min_count,
             chunk_candidates,
             scores,
             is_prefill=num_rows > PREFILL_ROWS,

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minidsv4.kernels.cuda import index_scores as cuda_scores
+from minidsv4.kernels.cuda import topk_entries as cuda_topk
 from minidsv4.kernels.ops.indexer import Candidates
 from minidsv4.kernels.ops.paging import PageTable
 from minidsv4.kernels.ops.quantization import QuantizedTensor
@@ -47,7 +49,8 @@ def _entries_at(
 
 
 @triton.jit(
-    do_not_specialize=["num_rows", "max_pages"], do_not_specialize_on_alignment=["pages_ptr"]
+    do_not_specialize=["num_rows", "max_pages", "min_count"],
+    do_not_specialize_on_alignment=["pages_ptr"],
 )
 def index_scores_kernel(
     head_weights_ptr,
@@ -59,6 +62,7 @@ def index_scores_kernel(
     max_pages,
     request_indices_ptr,
     counts_ptr,
+    min_count,
     scores_ptr,
     stride_scores,
     num_rows,
@@ -88,6 +92,7 @@ def index_scores_kernel(
     head_weights = tl.load(head_weights_ptr + offs_q, mask_q, 0)
     pending_requests = tl.load(request_indices_ptr + offs_m, offs_m < num_rows, -1)
     counts = tl.load(counts_ptr + offs_m, offs_m < num_rows, 0).to(tl.int32)
+    counts = tl.where(counts >= min_count, counts, 0)
 
     # One pass for each request that has rows in the tile.
     while tl.max(pending_requests) >= 0:
@@ -116,10 +121,17 @@ def index_scores(
     keys: QuantizedTensor,
     page_table: PageTable,
     counts: Tensor,
+    min_count: int,
     candidates: Candidates | None,
     scores: Tensor,
     is_prefill: bool,
 ) -> None:
+    if cuda_scores.supports(q, keys):
+        cuda_scores.run(
+            q, head_weights, keys, page_table, counts, min_count, candidates, scores, is_prefill
+        )
+        return
+
     num_rows, num_heads = head_weights.shape
     rows_share_keys = is_prefill and not candidates
     block_m = min(4, cdiv(128, num_heads)) if rows_share_keys else 1  # up to 128 query vectors
@@ -141,6 +153,7 @@ def index_scores(
         max_pages=page_table.pages.shape[1],
         request_indices_ptr=page_table.request_indices,
         counts_ptr=counts,
+        min_count=min_count,
         scores_ptr=scores,
         stride_scores=scores.stride(0),
         num_rows=num_rows,
@@ -256,6 +269,10 @@ def topk_entries_kernel(
 def topk_entries(
     scores: Tensor, counts: Tensor, candidates: Candidates | None, out: Tensor
 ) -> None:
+    if cuda_topk.supports(scores):
+        cuda_topk.run(scores, counts, candidates, out)
+        return
+
     num_rows, k = out.shape
     # The more maxima for each of the k, the shorter the shortlist. But they must fit in registers.
     padded_k = next_power_of_2(k)

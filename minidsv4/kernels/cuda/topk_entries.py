@@ -1,0 +1,29 @@
+"""Launches topk_entries.cu: each row's best entries, from their scores."""
+
+from torch import Tensor
+
+from minidsv4.kernels.cuda import runtime
+from minidsv4.kernels.gpu import current_gpu
+from minidsv4.kernels.ops.indexer import Candidates
+
+
+def supports(scores: Tensor) -> bool:
+    return scores.stride(0) % 4 == 0 and current_gpu().is_hopper
+
+
+def run(scores: Tensor, counts: Tensor, candidates: Candidates | None, out: Tensor) -> None:
+    """As `topk_entries` of ops/indexer.py."""
+    assert out.is_contiguous()
+    num_rows, k = out.shape
+    kernel = runtime.load_kernel(
+        "topk_entries", K=k, CANDIDATE_BLOCK=candidates.block_size if candidates else 0
+    )
+    args = (
+        scores,
+        scores.stride(0),
+        counts,
+        candidates.block_ids if candidates else None,
+        candidates.block_ids.shape[1] if candidates else 0,
+        out,
+    )
+    kernel.launch((num_rows, 1), args)
