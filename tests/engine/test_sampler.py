@@ -16,7 +16,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from minidsv4.engine.sampling.sampler import apply_filters
+from minidsv4.kernels.ops.filters import apply_filters
 from minidsv4.kernels.ops.sampling import gumbel_sample
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.0, -1.0, -2.0, -math.inf])

@@ -16,7 +16,8 @@ from minidsv4.engine.sampling.grammar import apply_masks, row_masks
 from minidsv4.engine.sampling.penalties import Penalties
 from minidsv4.engine.step import Step
 from minidsv4.engine.transfer import map_tensors, upload
-from minidsv4.kernels.ops.sampling import gumbel_sample
+from minidsv4.kernels.ops.filters import apply_filters
+from minidsv4.kernels.ops.sampling import sample_next_tokens
 from minidsv4.model.layers.vocab import LMHead
 
 T = TypeVar("T")
@@ -32,8 +33,8 @@ class FinalRows:
     request_indices: Tensor  # int64 [rows]
     positions: Tensor  # int64 [rows]
 
-    def select(self, indices: Tensor) -> "FinalRows":
-        return map_tensors(lambda x: x[indices], self)
+    def select(self, rows: Tensor | slice) -> "FinalRows":
+        return FinalRows(self.hidden_states[rows], self.request_indices[rows], self.positions[rows])
 
 
 @dataclass(frozen=True)
@@ -108,9 +109,7 @@ class Sampler:
         for chunk, rows in enumerate(self._in_chunks(final, sampled_rows)):
             logits = self._logits(rows)
             processed = self._process_logits(logits, rows, chunk * ROWS_AT_ONCE, needs)
-            temperature = self.temperature[rows.request_indices]
-            seeds = self.noise_seeds[rows.request_indices]
-            token_ids = gumbel_sample(processed, temperature, seeds, rows.positions + 1)
+            token_ids = self._sample(processed, rows)
             sampled.append(self.tp.broadcast(token_ids))
             if wants_logprobs:
                 logprobs.append(_logprobs(logits, token_ids, num_top))
@@ -125,6 +124,23 @@ class Sampler:
             prompt_logprobs=_concatenate(prompt_logprobs) if prompt_logprobs else None,
         )
 
+    def warm_up(self, final_rows: FinalRows) -> Tensor:
+        """Meet each kernel that so many rows can need, and change no state. Returns the tokens."""
+        rows = final_rows.select(slice(ROWS_AT_ONCE))
+        logits = self.head(rows.hidden_states)
+        # A row's filters take long on a CPU, and their kernel is the same for any number of rows.
+        self._filter(logits[:1], rows.request_indices[:1])
+        return self._sample(logits, rows)
+
+    def _sample(self, logits: Tensor, rows: FinalRows) -> Tensor:
+        return sample_next_tokens(
+            logits, self.temperature, self.noise_seeds, rows.request_indices, rows.positions
+        )
+
+    def _filter(self, logits: Tensor, request_indices: Tensor) -> Tensor:
+        temperature, top_k, top_p, min_p = self.settings[request_indices].split(1, 1)
+        return apply_filters(logits, temperature, top_k, top_p, min_p)
+
     def _logits(self, rows: FinalRows) -> Tensor:
         logits = self.head(rows.hidden_states)
         if self.on_logits:
@@ -132,10 +148,14 @@ class Sampler:
         return logits
 
     def _in_chunks(self, final: FinalRows | None, rows: list[int]) -> Iterator[FinalRows]:
-        if rows:
+        """`rows` ascend. Those of decodes are the first ones, and need no upload or gather."""
+        for start in range(0, len(rows), ROWS_AT_ONCE):
             assert final, "rows that are sampled or scored go past the cut"
-            for indices in upload(rows, self.state.device).split(ROWS_AT_ONCE):
-                yield final.select(indices)
+            chunk = rows[start : start + ROWS_AT_ONCE]
+            if chunk[0] == start and chunk[-1] == start + len(chunk) - 1:
+                yield final.select(slice(start, start + len(chunk)))
+            else:
+                yield final.select(upload(chunk, self.state.device))
 
     def _needs(self, step: Step, params: list[SamplingParams]) -> _Needs:
         has_grammar = any(span.request.matcher for span in step.spans)
@@ -160,25 +180,8 @@ class Sampler:
         if needs.grammar_masks:
             logits = apply_masks(logits, needs.grammar_masks, first_row)
         if needs.filters:
-            temperature, top_k, top_p, min_p = self.settings[requests].split(1, 1)
-            logits = apply_filters(logits, temperature, top_k, top_p, min_p)
+            logits = self._filter(logits, requests)
         return logits
-
-
-def apply_filters(
-    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
-) -> Tensor:
-    """Top-k, then top-p among those, and min-p; each float32 [rows, 1]. The best token stays."""
-    ranked, order = logits.sort(descending=True, stable=True)
-    outside_top_k = torch.arange(logits.shape[1], device=logits.device) >= top_k
-    scaled = (ranked - ranked[:, :1]) / temperature.clamp(min=1e-20)
-    probs = scaled.masked_fill_(outside_top_k, -torch.inf).softmax(1)
-    outside_top_p = (probs.cumsum(1) - probs >= top_p) & (top_p < 1)
-    below_min_p = probs < min_p * probs[:, :1]
-    is_dropped = outside_top_k | outside_top_p | below_min_p
-    is_dropped[:, 0].fill_(False)
-    by_token = torch.empty_like(is_dropped).scatter_(1, order, is_dropped)
-    return logits.masked_fill(by_token, -torch.inf)
 
 
 def _logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> LogprobTensors:

@@ -46,6 +46,16 @@ def gumbel_sample(logits: Tensor, temperature: Tensor, seeds: Tensor, positions:
     return torch.cat([_sample(*chunk) for chunk in zip(*chunks, strict=True)])
 
 
+@custom_op
+def sample_next_tokens(
+    logits: Tensor, temperature: Tensor, seeds: Tensor, request_indices: Tensor, positions: Tensor
+) -> Tensor:
+    """The token that follows each row. Here `temperature` and `seeds` are by request."""
+    return gumbel_sample(
+        logits, temperature[request_indices], seeds[request_indices], positions + 1
+    )
+
+
 def _sample(logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     # Hashing is most of the work, so leave out the tokens that no noise could lift to the top.
     temperature = temperature[:, None]

@@ -31,14 +31,17 @@ def _gumbel_noise(seed, position, token_ids):
     return -tl.log(exponential)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["request_indices_ptr", "positions_ptr"])
 def gumbel_argmax_kernel(
     logits_ptr,
     stride_logits,
     vocab_size,
     temperature_ptr,
+    stride_temperature,
     seeds_ptr,
+    request_indices_ptr,  # given if the temperatures and seeds are by request
     positions_ptr,
+    position_offset,
     tile_scores_ptr,
     tile_tokens_ptr,
     BLOCK_VOCAB: tl.constexpr,
@@ -48,12 +51,15 @@ def gumbel_argmax_kernel(
     row = tl.program_id(0).to(tl.int64)
     tile = tl.program_id(1)
     token_ids = tile * BLOCK_VOCAB + tl.arange(0, BLOCK_VOCAB)
-    temperature = tl.load(temperature_ptr + row)
+    request = row
+    if request_indices_ptr is not None:
+        request = tl.load(request_indices_ptr + row)
+    temperature = tl.load(temperature_ptr + request * stride_temperature)
     logits_ptrs = logits_ptr + row * stride_logits + token_ids
     scores = tl.load(logits_ptrs, token_ids < vocab_size, -float("inf"))
     if temperature > 0:
-        seed = tl.load(seeds_ptr + row)
-        position = tl.load(positions_ptr + row)
+        seed = tl.load(seeds_ptr + request)
+        position = tl.load(positions_ptr + row) + position_offset
         scores += temperature * _gumbel_noise(seed, position, token_ids)
 
     best_score, best_index = tl.max(scores, 0, return_indices=True)
@@ -81,6 +87,23 @@ def gumbel_reduce_kernel(
 
 
 def gumbel_sample(logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    return _sample(logits, temperature.contiguous(), seeds, None, positions, position_offset=0)
+
+
+def sample_next_tokens(
+    logits: Tensor, temperature: Tensor, seeds: Tensor, request_indices: Tensor, positions: Tensor
+) -> Tensor:
+    return _sample(logits, temperature, seeds, request_indices, positions, position_offset=1)
+
+
+def _sample(
+    logits: Tensor,
+    temperature: Tensor,
+    seeds: Tensor,
+    request_indices: Tensor | None,
+    positions: Tensor,
+    position_offset: int,
+) -> Tensor:
     num_rows, vocab_size = logits.shape
     num_tiles = cdiv(vocab_size, BLOCK_VOCAB)
     tile_scores = logits.new_empty(num_rows, num_tiles)
@@ -92,9 +115,12 @@ def gumbel_sample(logits: Tensor, temperature: Tensor, seeds: Tensor, positions:
         logits_ptr=logits,
         stride_logits=logits.stride(0),
         vocab_size=vocab_size,
-        temperature_ptr=temperature.contiguous(),
+        temperature_ptr=temperature,
+        stride_temperature=temperature.stride(0),
         seeds_ptr=seeds.contiguous(),
+        request_indices_ptr=request_indices,
         positions_ptr=positions.contiguous(),
+        position_offset=position_offset,
         tile_scores_ptr=tile_scores,
         tile_tokens_ptr=tile_tokens,
         BLOCK_VOCAB=BLOCK_VOCAB,
