@@ -12,6 +12,7 @@ import triton.language as tl
 from minidsv4.kernels.triton.dot import dot
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, because exp(-inf - -inf) is NaN
+LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -29,9 +30,10 @@ def initial_row_sum(sink):
 @triton.jit
 def attend_tile(q, keys, values, visible, softmax_scale, row_max, row_sum, acc):
     """Take in keys and values [keys, head_dim], where `visible` [queries, keys] allows."""
-    scores = tl.where(visible, dot(q, keys.T) * softmax_scale, -float("inf"))
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    probs = tl.exp(scores - new_max[:, None])
+    products = tl.where(visible, dot(q, keys.T), -float("inf"))
+    new_max = tl.maximum(row_max, tl.max(products, 1) * softmax_scale)
+    # The GPU's exponential is in base 2. So written, a score costs one multiply-add before it.
+    probs = tl.exp2(products * (softmax_scale * LOG2E) - (new_max * LOG2E)[:, None])
     rescale = tl.exp(row_max - new_max)
     row_sum = row_sum * rescale + tl.sum(probs, 1)
     acc = dot(probs.to(q.dtype), values, acc * rescale[:, None])
