@@ -6,6 +6,9 @@ from kernel_helpers import BF16, DEVICE, F32, gpu, randn, shuffled_page_table, w
 
 from minidsv4.batch import BatchShape
 from minidsv4.kernels.ops.attention import PagedKV
+from minidsv4.kernels.ops.kv_cache import rope_and_cache
+from minidsv4.kernels.ops.linear import linear_unquantized
+from minidsv4.kernels.ops.paging import lookup_slots
 from minidsv4.kernels.triton import grouped_query as kernels
 from minidsv4.kernels.triton import work_list
 
@@ -80,12 +83,14 @@ def check(spans, num_heads, num_kv_heads, dtype, **options):
     [
         ([(1100, 1), (5, 1), (None, 1)], None),
         ([(1300, 1)], 1100),
-        ([(1100, 1), (0, 1), (1020, 25), (0, 7), (None, 3)], None),
-        ([(300, 1), (0, 30), (200, 228), (None, 3)], 70),
+        ([(1100, 1), (0, 1), (1020, 5), (0, 25), (None, 3)], None),
+        ([(300, 1), (0, 9), (200, 24), (None, 3)], 70),
     ],
     ids=["rows", "rows in a wide window", "listed", "listed in a window"],
 )
-def test_against_float64(spans, window, dtype):
+def test_against_float64(spans, window, dtype, monkeypatch):
+    monkeypatch.setattr(kernels, "MAX_UNLISTED_ROWS", 8)
+    monkeypatch.setattr(kernels, "MAX_UNLISTED_WINDOW_ROWS", 8)
     check(spans, 3, 1, dtype, window=window)
 
 
@@ -109,7 +114,26 @@ def test_at_release_shapes(spans, window):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("page_size", "head_dim"), [(1, 64), (24, 64), (16, 80), (16, 128)])
 def test_other_pages_and_heads(page_size, head_dim):
-    check([(3000, 1), (2000, 100)], 10, 2, BF16, page_size=page_size, head_dim=head_dim)
+    for num_rows in (3, 100):
+        check([(3000, 1), (2000, num_rows)], 10, 2, BF16, page_size=page_size, head_dim=head_dim)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 128])
+def test_keys_of_this_step_are_not_read_before_they_are_written(window):
+    kv = paged_kv([(300, 1), (40, 3), (0, 1)], 8, BF16, window)
+    slots = lookup_slots(kv.positions[:, None], kv.page_table)[:, 0]
+    x = randn(5, 2880, dtype=BF16)
+    weight = randn(80 * 64, 2880, dtype=BF16) / 50
+    inv_freq = randn(32)
+    for _ in range(3):  # the first round compiles
+        kv.cache[slots] = torch.nan
+        torch.cuda._sleep(10_000_000)  # so that all three are queued, and overlap as in a graph
+        qkv = linear_unquantized(x, weight).unflatten(1, (80, 64))
+        q = rope_and_cache(qkv, kv.positions, inv_freq, 1.0, kv.cache, slots)
+        overlapped = kernels.grouped_query(q, kv, None)
+        torch.cuda.synchronize()
+        assert torch.equal(overlapped, kernels.grouped_query(q, kv, None))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -65,15 +65,12 @@ struct Unit {
     return item.seq_len - (item.num_rows - 1 - query / GROUP_SIZE);
   }
 
-  DEVICE u32 window_start() const { return WINDOW ? max(seq_len(0) - WINDOW, 0) : 0; }
-
   // The splits share the key tiles evenly, and each has at least one.
   DEVICE int first_key() const { return split_start(item.split); }
   DEVICE int end_key() const { return split_start(item.split + 1); }
   DEVICE int split_start(int split) const {
-    const u32 first_tile = window_start() / BLOCK_KEYS;
-    const u32 num_tiles = (item.seq_len + BLOCK_KEYS - 1) / BLOCK_KEYS - first_tile;
-    return (first_tile + num_tiles * split / item.num_splits) * BLOCK_KEYS;
+    const u32 num_tiles = (item.seq_len + BLOCK_KEYS - 1) / BLOCK_KEYS;
+    return num_tiles * split / item.num_splits * BLOCK_KEYS;
   }
 };
 
@@ -163,7 +160,6 @@ DEVICE void load_keys_and_values(SharedStorage& smem, u32& iteration, const Unit
   const int row = thread / HEAD_CHUNKS;
   const int chunk = thread % HEAD_CHUNKS;
   const u32 seq_len = min(unit.item.seq_len, max_pages * PAGE_SIZE);
-  const u32 window_start = unit.window_start();
   const u32 end_key = unit.end_key();
   pages += (i64)unit.item.request * max_pages;
   cache += unit.kv_head() * HEAD_BYTES + chunk * CHUNK_BYTES;
@@ -173,7 +169,7 @@ DEVICE void load_keys_and_values(SharedStorage& smem, u32& iteration, const Unit
     PRAGMA_UNROLL
     for (int i = 0; i < NUM_COPIES; i++) {
       const u32 key = start + row + i * ROWS_AT_ONCE;
-      key_pages[i] = window_start <= key && key < seq_len ? pages[key / PAGE_SIZE] : 0;
+      key_pages[i] = key < seq_len ? pages[key / PAGE_SIZE] : 0;
     }
 
     smem.kv_pipeline.producer_acquire(iteration);
@@ -269,7 +265,7 @@ DEVICE Attention no_attention() { return {{}, {NO_SCORE, NO_SCORE}, {}}; }
 DEVICE void start_scores(float (&s)[S_SIZE], SharedStorage& smem, u32 iteration, i64 q, int turn) {
   const i64 k = make_descriptor(smem.k[smem.kv_pipeline.stage(iteration)]);
   smem.kv_pipeline.consumer_wait(iteration);
-  if (FENCE) fence_proxy_async();
+  fence_proxy_async();
   if (PINGPONG && turn >= 0) bar_sync(2 + turn, 2 * WARPGROUP_SIZE);
   fence_accumulator(s);
   wgmma_fence();
@@ -297,14 +293,12 @@ DEVICE void start_values(float (&o)[O_SIZE], const bf16x2 (&p)[S_SIZE / 2], Shar
 
 // Each of the thread's queries sees so many keys of the tile, which may be more than it has.
 DEVICE void mask_scores(float (&s)[S_SIZE], int num_visible, int other_num_visible) {
-  if (WINDOW || __any_sync(ALL_LANES, num_visible < BLOCK_KEYS)) {
+  if (__any_sync(ALL_LANES, num_visible < BLOCK_KEYS)) {
     const int first_column = threadIdx.x % 4 * 2;
     const int ends[] = {num_visible - first_column, other_num_visible - first_column};
     PRAGMA_UNROLL
     for (int i = 0; i < S_SIZE; i++) {
-      const int end = ends[acc_row_half(i)];
-      const bool is_visible = WINDOW ? u32(end - 1 - acc_column(i)) < WINDOW : acc_column(i) < end;
-      s[i] = is_visible ? s[i] : -__int_as_float(0x7f800000);
+      s[i] = acc_column(i) < ends[acc_row_half(i)] ? s[i] : -__int_as_float(0x7f800000);
     }
   }
 }

@@ -12,14 +12,13 @@ BLOCK_QUERIES = 192
 HEAD_DIM = 64
 QUERIES_PER_WARP = 16
 PARTIAL_FLOATS = HEAD_DIM + 8  # of a query: its channels, and a maximum and a sum from four lanes
-CUDA_WINDOW = False
-SWEEP = dict(SKIP_RESCALE=1, FENCE=1, PINGPONG=1, OVERLAP=1)
+SWEEP = dict(SKIP_RESCALE=0, PINGPONG=1, OVERLAP=0)
 
 
 def supports(q: Tensor, kv: PagedKV) -> bool:
     _, num_heads, head_dim = q.shape
     return (
-        (not kv.window or CUDA_WINDOW)
+        not kv.window
         and head_dim == HEAD_DIM
         and num_heads // kv.cache.shape[2] <= BLOCK_QUERIES
         and q.dtype == kv.cache.dtype == torch.bfloat16
@@ -38,7 +37,6 @@ def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
         NUM_KV_HEADS=num_kv_heads,
         GROUP_SIZE=group_size,
         PAGE_SIZE=kv.page_table.page_size,
-        WINDOW=kv.window or 0,
         **SWEEP,
     )
     work = plan_work(kv, tile_rows=BLOCK_QUERIES // group_size)

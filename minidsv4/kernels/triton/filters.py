@@ -15,19 +15,12 @@ import triton.language as tl
 from torch import Tensor
 
 from minidsv4.kernels.triton.launch import launch, pdl_wait
+from minidsv4.kernels.triton.online_softmax import LOG2E
 
 INF = tl.constexpr(float("inf"))
 NUM_THREADS = tl.constexpr(1024)
-SWEEP = dict(DEPTH=8, NUM_PIVOTS=8)
-
-
-@triton.jit
-def _weights(logits, best, inverse_temperature):
-    """Without an `inverse_temperature`, each token weighs 1."""
-    if inverse_temperature is None:
-        return 1.0
-    else:
-        return tl.exp((logits - best) * inverse_temperature)
+DEPTH = tl.constexpr(16)  # of a tile; twice that in the passes that need few registers
+NUM_PIVOTS = tl.constexpr(8)
 
 
 @triton.jit
@@ -36,48 +29,17 @@ def _threads():
 
 
 @triton.jit
-def _places(start, DEPTH: tl.constexpr):
-    return start + _threads() + tl.arange(0, DEPTH)[None, :, None] * NUM_THREADS
+def _places(start, depth: tl.constexpr):
+    return start + _threads() + tl.arange(0, depth)[None, :, None] * NUM_THREADS
 
 
 @triton.jit
-def _load_tile(row_ptr, start, column_ends, DEPTH: tl.constexpr):
-    places = _places(start, DEPTH)
+def _load_tile(row_ptr, start, column_ends, depth: tl.constexpr):
+    places = _places(start, depth)
     return tl.load(row_ptr + places, places < column_ends, -INF)
 
 
-@triton.jit
-def _weigh(row_ptr, end, column_ends, pivots, best, inverse_temperature, DEPTH: tl.constexpr):
-    """For each pivot, what the logits from it up weigh."""
-    sums = tl.zeros((NUM_THREADS, 1, pivots.shape[2]), tl.float32)
-    for start in range(0, end, DEPTH * NUM_THREADS):
-        logits = _load_tile(row_ptr, start, column_ends, DEPTH)
-        weights = _weights(logits, best, inverse_temperature)
-        sums += tl.sum((logits >= pivots).to(tl.float32) * weights, 1, keep_dims=True)
-    return tl.sum(sums, 0, keep_dims=True)
-
-
-@triton.jit
-def _compact(row_ptr, end, column_ends, floor, ceiling, out_ptr, DEPTH: tl.constexpr):
-    """Keep the logits from `floor` to below `ceiling`. Returns the new column ends and extremes.
-
-    Each thread moves them to the front of its own column, so none needs another's count.
-    """
-    new_ends = _threads()
-    lows = tl.full(new_ends.shape, INF, tl.float32)
-    highs = tl.full(new_ends.shape, -INF, tl.float32)
-    for start in range(0, end, DEPTH * NUM_THREADS):
-        logits = _load_tile(row_ptr, start, column_ends, DEPTH)
-        stays = (logits >= floor) & (logits < ceiling)
-        steps = tl.where(stays, NUM_THREADS, 0)
-        tl.store(out_ptr + (new_ends + tl.cumsum(steps, 1) - steps), logits, stays)
-        new_ends += tl.sum(steps, 1, keep_dims=True)
-        lows = tl.minimum(lows, tl.min(tl.where(stays, logits, INF), 1, keep_dims=True))
-        highs = tl.maximum(highs, tl.max(tl.where(stays, logits, -INF), 1, keep_dims=True))
-    tl.debug_barrier()  # Triton does not promise that the thread which stored a place loads it
-    return new_ends, _min(lows), _max(highs)
-
-
+# These reduce a tile axis by axis. Flattening it would send it through shared memory.
 @triton.jit
 def _max(x):
     return tl.max(tl.max(tl.max(x, 2), 1), 0)
@@ -94,47 +56,113 @@ def _sum(x):
 
 
 @triton.jit
-def _find_cutoff(
-    logits_ptr,
-    scratch_ptr,
-    vocab_size,
-    budget,
-    low,
-    best,
-    inverse_temperature,
-    DEPTH: tl.constexpr,
-    NUM_PIVOTS: tl.constexpr,
-):
-    """The cutoff's logit, from `low` up; what weighs ahead of it; and how many tokens have it.
+def _weights(logits, best, log2_scale):
+    """`log2_scale` is log₂ e / temperature; or None, for tokens that each weigh 1."""
+    if log2_scale is None:
+        return 1.0
+    else:
+        return tl.exp2((logits - best) * log2_scale)
 
-    As in quickselect, each round weighs the candidates against evenly spaced pivots, and keeps
-    those between the two pivots where the budget runs out. Only the first reads the whole row.
+
+@triton.jit
+def _pivots(low, high):
+    """Evenly spaced. Whatever the rounding, the first is `low` and the last `high`."""
+    indices = tl.arange(0, NUM_PIVOTS)[None, None, :]
+    pivots = tl.minimum(low + (high - low) * (indices / (NUM_PIVOTS - 1)), high)
+    return tl.where(indices == 0, low, tl.where(indices == NUM_PIVOTS - 1, high, pivots))
+
+
+@triton.jit
+def _weigh(row_ptr, end, column_ends, pivots, best, log2_scale):
+    """For each pivot, what the logits from it up weigh."""
+    sums = tl.zeros((NUM_THREADS, 1, NUM_PIVOTS), tl.float32)
+    for start in range(0, end, DEPTH * NUM_THREADS):
+        logits = _load_tile(row_ptr, start, column_ends, DEPTH)
+        weights = _weights(logits, best, log2_scale)
+        sums += tl.sum((logits >= pivots).to(tl.float32) * weights, 1, keep_dims=True)
+    return tl.sum(sums, 0, keep_dims=True)
+
+
+@triton.jit
+def _bracket(pivots, weights, budget, low):
+    """The two pivots between which the budget runs out. Past the last one comes infinity."""
+    floor = tl.maximum(_max(tl.where(weights >= budget, pivots, low)), low)
+    ceiling = _min(tl.where(pivots > floor, pivots, INF))
+    return floor, ceiling
+
+
+@triton.jit
+def _compact(row_ptr, end, column_ends, floor, ceiling, out_ptr):
+    """Keep the logits from `floor` to below `ceiling`. Returns the new column ends and extremes.
+
+    Each thread moves them to the front of its own column, so none needs another's count.
     """
-    # The last pivot is the highest candidate itself, so that no round keeps both extremes.
-    fractions = (tl.arange(0, NUM_PIVOTS)[None, None, :] + 1) / (NUM_PIVOTS - 0.5)
+    new_ends = _threads()
+    lows = tl.full(new_ends.shape, INF, tl.float32)
+    highs = -lows
+    for start in range(0, end, DEPTH * NUM_THREADS):
+        logits = _load_tile(row_ptr, start, column_ends, DEPTH)
+        stays = (logits >= floor) & (logits < ceiling)
+        steps = tl.where(stays, NUM_THREADS, 0)
+        tl.store(out_ptr + (new_ends + tl.cumsum(steps, 1) - steps), logits, stays)
+        new_ends += tl.sum(steps, 1, keep_dims=True)
+        lows = tl.minimum(lows, tl.min(tl.where(stays, logits, INF), 1, keep_dims=True))
+        highs = tl.maximum(highs, tl.max(tl.where(stays, logits, -INF), 1, keep_dims=True))
+    tl.debug_barrier()  # Triton does not promise that the thread which stored a place loads it
+    return new_ends, _min(lows), _max(highs)
+
+
+@triton.jit
+def _find_cutoff(logits_ptr, scratch_ptr, vocab_size, budget, low, high, best, log2_scale):
+    """The cutoff's logit, from `low` to `high`; what weighs ahead of it; how many tokens have it.
+
+    As in quickselect, each round weighs the candidates against pivots, and keeps those between the
+    two where the budget runs out. Only the first reads the whole row. No round keeps both
+    extremes, so the search ends.
+    """
     candidates_ptr = logits_ptr
     end = vocab_size
     column_ends = tl.full((NUM_THREADS, 1, 1), vocab_size, tl.int32)
-    high = best
     weight_ahead = 0.0
-    is_first_round = tl.full((), True, tl.int1)  # which counts the ties, if nothing else
-    while is_first_round | (low < high):
-        pivots = tl.minimum(low + (high - low) * fractions, high)
-        weights = weight_ahead + _weigh(
-            candidates_ptr, end, column_ends, pivots, best, inverse_temperature, DEPTH
-        )
-        floor = tl.maximum(_max(tl.where(weights >= budget, pivots, low)), low)
-        ceiling = _min(tl.where(pivots > floor, pivots, INF))
+    is_open = tl.full((), True, tl.int1)
+    while is_open:
+        pivots = _pivots(low, high)
+        weights = weight_ahead + _weigh(candidates_ptr, end, column_ends, pivots, best, log2_scale)
+        floor, ceiling = _bracket(pivots, weights, budget, low)
         weight_ahead = _max(tl.where(pivots > floor, weights, weight_ahead))
 
         column_ends, low, high = _compact(
-            candidates_ptr, end, column_ends, floor, ceiling, scratch_ptr, DEPTH
+            candidates_ptr, end, column_ends, floor, ceiling, scratch_ptr
         )
         candidates_ptr = scratch_ptr
-        is_first_round = tl.full((), False, tl.int1)
         end = _max(column_ends - _threads())
-        low = low if end else floor  # rounding can leave no candidate
-    return low, weight_ahead, _sum(tl.cdiv(column_ends - _threads(), NUM_THREADS))
+        low = low if end > 0 else floor  # rounding can leave no candidate
+        is_open = low < high
+    return low, weight_ahead, _sum((column_ends - _threads()) // NUM_THREADS)
+
+
+@triton.jit
+def _find_last_tie(logits_ptr, vocab_size, cutoff, max_ties):
+    """The last token with the cutoff's logit that has fewer than `max_ties` such before it."""
+    # Find its tile by counting, and then its place there by halving.
+    start = -DEPTH * NUM_THREADS
+    num_before = 0
+    is_tie = tl.zeros((NUM_THREADS, DEPTH, 1), tl.int32)
+    num_in_tile = 0
+    while (num_before + num_in_tile < max_ties) & (start < vocab_size):
+        start += DEPTH * NUM_THREADS
+        num_before += num_in_tile
+        is_tie = (_load_tile(logits_ptr, start, vocab_size, DEPTH) == cutoff).to(tl.int32)
+        num_in_tile = _sum(is_tie)
+
+    token_ids = _places(start, DEPTH)
+    last_tie = start
+    step = DEPTH * NUM_THREADS // 2
+    while step > 0:
+        if num_before + _sum(tl.where(token_ids < last_tie + step, is_tie, 0)) < max_ties:
+            last_tie += step
+        step //= 2
+    return last_tie
 
 
 # Wider loads would give a thread neighbouring places, and not a column.
@@ -151,15 +179,13 @@ def filter_kernel(
     min_p_ptr,
     stride_settings,
     out_ptr,
-    DEPTH: tl.constexpr,
-    NUM_PIVOTS: tl.constexpr,
 ):
     """Grid (rows). Until the end, the row of the output is the search's scratch."""
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     logits_ptr += row * stride_logits
     out_ptr += row * vocab_size
-    inverse_temperature = 1 / tl.maximum(tl.load(temperature_ptr + row * stride_settings), 1e-20)
+    log2_scale = LOG2E / tl.maximum(tl.load(temperature_ptr + row * stride_settings), 1e-20)
     top_k = tl.load(top_k_ptr + row * stride_settings)
     top_p = tl.load(top_p_ptr + row * stride_settings)
     min_p = tl.load(min_p_ptr + row * stride_settings)
@@ -177,29 +203,21 @@ def filter_kernel(
     max_ties = INF  # of the tokens at the cutoff, so many stay
     if top_k < vocab_size:
         cutoff, num_ahead, num_ties = _find_cutoff(
-            logits_ptr, out_ptr, vocab_size, top_k, cutoff, best, None, DEPTH, NUM_PIVOTS
+            logits_ptr, out_ptr, vocab_size, top_k, cutoff, best, best, None
         )
         max_ties = top_k - num_ahead
 
     if top_p < 1:
-        pivot = tl.full((1, 1, 1), cutoff, tl.float32)
-        total = _sum(
-            _weigh(logits_ptr, vocab_size, vocab_size, pivot, best, inverse_temperature, 2 * DEPTH)
-        )
-        total -= tl.maximum(num_ties - max_ties, 0) * _weights(cutoff, best, inverse_temperature)
-        budget = top_p * total
+        # The pass for the total also narrows the search, so that few candidates need to be moved.
+        pivots = _pivots(cutoff, best)
+        weights = _weigh(logits_ptr, vocab_size, vocab_size, pivots, best, log2_scale)
+        num_dropped_ties = tl.maximum(num_ties - max_ties, 0)
+        budget = top_p * (_max(weights) - num_dropped_ties * _weights(cutoff, best, log2_scale))
+        low, high = _bracket(pivots, weights, budget, cutoff)
         p_cutoff, weight_ahead, num_ties = _find_cutoff(
-            logits_ptr,
-            out_ptr,
-            vocab_size,
-            budget,
-            cutoff,
-            best,
-            inverse_temperature,
-            DEPTH,
-            NUM_PIVOTS,
+            logits_ptr, out_ptr, vocab_size, budget, low, tl.minimum(high, best), best, log2_scale
         )
-        p_max_ties = (budget - weight_ahead) / _weights(p_cutoff, best, inverse_temperature)
+        p_max_ties = (budget - weight_ahead) / _weights(p_cutoff, best, log2_scale)
         max_ties = p_max_ties if p_cutoff > cutoff else tl.minimum(max_ties, p_max_ties)
         cutoff = p_cutoff
 
@@ -213,25 +231,8 @@ def filter_kernel(
         token_ids = _places(start, 2 * DEPTH)
         logits = _load_tile(logits_ptr, start, vocab_size, 2 * DEPTH)
         is_dropped = (logits < cutoff) | ((logits == cutoff) & (token_ids > last_tie))
-        is_dropped |= _weights(logits, best, inverse_temperature) < min_p
+        is_dropped |= _weights(logits, best, log2_scale) < min_p
         tl.store(out_ptr + token_ids, tl.where(is_dropped, -INF, logits), token_ids < vocab_size)
-
-
-@triton.jit
-def _find_last_tie(logits_ptr, vocab_size, cutoff, max_ties):
-    """The last token with the cutoff's logit that has fewer than `max_ties` such before it."""
-    BLOCK: tl.constexpr = 8 * NUM_THREADS
-    last_tie = 0
-    num_before = 0
-    for start in range(0, vocab_size, BLOCK):
-        token_ids = start + tl.arange(0, BLOCK)
-        is_tie = tl.load(logits_ptr + token_ids, token_ids < vocab_size, -INF) == cutoff
-        num_in_block = tl.sum(is_tie.to(tl.int32))
-        if (num_in_block > 0) & (num_before < max_ties):
-            ranks = num_before + tl.cumsum(is_tie.to(tl.int32)) - 1
-            last_tie = tl.max(tl.where(is_tie & (ranks < max_ties), token_ids, 0))
-        num_before += num_in_block
-    return last_tie
 
 
 def apply_filters(
@@ -252,7 +253,6 @@ def apply_filters(
         min_p_ptr=min_p,
         stride_settings=temperature.stride(0),
         out_ptr=out,
-        **SWEEP,
         num_warps=NUM_THREADS.value // 32,
     )
     return out

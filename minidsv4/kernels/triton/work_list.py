@@ -8,6 +8,7 @@ that would take too large a share of the step. An *item* is one split of one til
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,12 +20,21 @@ from minidsv4.kernels.ops.attention import PagedKV
 from minidsv4.kernels.sizes import next_power_of_2
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 
-# An item's fields are its first row, its number of rows, its request, the `seq_len` of its last
-# row, its split, and its tile's number of splits. Two more pad it.
-ITEM_SIZE = tl.constexpr(8)
+ITEM_SIZE = tl.constexpr(8)  # an `Item`'s fields, and padding
 MAX_SPLITS = tl.constexpr(16)  # one program merges them all
 MIN_SPLIT_KEYS = 512  # fewer take less time than the merge
 UNITS_PER_SM = 8  # items times KV heads, in a step that is split; the last leave some SMs idle
+
+
+class Item(NamedTuple):
+    """In a kernel. A tile's rows have consecutive positions."""
+
+    first_row: tl.tensor
+    num_rows: tl.tensor
+    request: tl.tensor
+    seq_len: tl.tensor  # of the last row
+    split: tl.tensor
+    num_splits: tl.tensor
 
 
 @dataclass(frozen=True)
@@ -40,11 +50,6 @@ class WorkList:
 def arrival_counters(device: torch.device, count: int) -> Tensor:
     """int32 zeros, by which a tile's splits find the last of them. That one resets the counter."""
     return torch.zeros(count, dtype=torch.int32, device=device)
-
-
-@triton.jit
-def count_splits(num_keys, split_keys, max_splits):
-    return tl.minimum(tl.maximum(num_keys // split_keys, 1), max_splits)
 
 
 @triton.jit
@@ -85,8 +90,8 @@ def work_list_kernel(
 
     num_keys = tl.where(starts_tile, tl.minimum(seq_lens, max_keys), 0)
     even_share = tl.cdiv(tl.sum(num_keys.to(tl.int64)), max_split_items).to(tl.int32)
-    num_splits = count_splits(num_keys, tl.maximum(even_share, MIN_SPLIT_KEYS), MAX_SPLITS)
-    num_splits = tl.where(starts_tile, num_splits, 0)
+    num_shares = num_keys // tl.maximum(even_share, MIN_SPLIT_KEYS)
+    num_splits = tl.where(starts_tile, tl.minimum(tl.maximum(num_shares, 1), MAX_SPLITS), 0)
 
     split_counts = tl.where(num_splits > 1, num_splits, 0)
     split_ends = tl.cumsum(split_counts)
@@ -109,16 +114,16 @@ def work_list_kernel(
 
 
 @triton.jit
-def load_item(items_ptr, item):
-    """(first_row, num_rows, request, seq_len, split, num_splits)"""
-    item_ptr = items_ptr + item * ITEM_SIZE
-    first_row = tl.load(item_ptr)
-    num_rows = tl.load(item_ptr + 1)
-    request = tl.load(item_ptr + 2)
-    seq_len = tl.load(item_ptr + 3)
-    split = tl.load(item_ptr + 4)
-    num_splits = tl.load(item_ptr + 5)
-    return first_row, num_rows, request, seq_len, split, num_splits
+def load_item(items_ptr, index):
+    item_ptr = items_ptr + index * ITEM_SIZE
+    return Item(
+        tl.load(item_ptr),
+        tl.load(item_ptr + 1),
+        tl.load(item_ptr + 2),
+        tl.load(item_ptr + 3),
+        tl.load(item_ptr + 4),
+        tl.load(item_ptr + 5),
+    )
 
 
 def plan_work(kv: PagedKV, tile_rows: int) -> WorkList:
