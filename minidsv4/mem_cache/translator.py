@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 from enum import IntEnum
-from typing import NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -20,13 +20,13 @@ class Space(IntEnum):
     WINDOW = 1  # released as it slides out
 
 
-class PageUpdate(NamedTuple):
-    """Sets `page_tables[space, request_index, index_in_request] = page`."""
+class PageUpdate(msgspec.Struct, frozen=True, gc=False):
+    """Puts `pages` into `page_tables[space, request_index]`, from column `first` on."""
 
     space: Space
     request_index: int
-    index_in_request: int
-    page: int
+    first: int
+    pages: tuple[int, ...]
 
 
 class KVIndexTranslator:
@@ -105,4 +105,4 @@ class KVIndexTranslator:
 
 
 def _write_slots(positions: Tensor, page_table: PageTable) -> Tensor:
-    return lookup_slots(positions[:, None], page_table).clamp_(min=SINK)[:, 0]
+    return lookup_slots(positions[:, None], page_table, missing=SINK)[:, 0]

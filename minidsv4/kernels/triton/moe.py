@@ -12,8 +12,7 @@ from minidsv4.kernels.ops.moe import ExpertWeights, MoEOutput, Router, Routes
 from minidsv4.kernels.sizes import next_power_of_2
 from minidsv4.kernels.triton.gemm import run_gemm
 from minidsv4.kernels.triton.launch import launch, pdl_wait
-from minidsv4.kernels.triton.linear import linear
-from minidsv4.kernels.triton.split_k import linear_partials, sum_partials
+from minidsv4.kernels.triton.split_k import BLOCK_SPLITS, linear_partials, sum_partials
 from minidsv4.kernels.triton.sublayer_output import load_sublayer_output, sublayer_output_arguments
 
 
@@ -37,8 +36,11 @@ def route_topk_kernel(
     local_end,
     local_ids_ptr,  # out: int32 [rows, topk], counted from this rank's first expert
     topk_weights_ptr,
+    counts_ptr,  # given, with the next, for a lone row with distinct experts
+    pairs_ptr,
     NUM_EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
     TOPK: tl.constexpr,
     SOFTMAX: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -52,7 +54,7 @@ def route_topk_kernel(
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
 
-    logits = sum_partials(logit_partials_ptr, row, num_splits, offs_e, PADDED_EXPERTS)
+    logits = sum_partials(logit_partials_ptr, row, num_splits, offs_e, PADDED_EXPERTS, BLOCK_SPLITS)
     if SOFTMAX:
         biased = bias + logits
         scores = tl.exp(biased - tl.max(biased))
@@ -81,6 +83,12 @@ def route_topk_kernel(
     is_local = (local_start <= topk_ids) & (topk_ids < local_end)
     topk_weights = tl.where(is_local, topk_weights * scaling_factor, 0)
     tl.store(topk_weights_ptr + row * TOPK + offs_k, topk_weights, mask_k)
+
+    if counts_ptr is not None:
+        is_chosen = (offs_e[:, None] == topk_ids[None, :]) & mask_k[None, :]
+        mask_local = (local_start <= offs_e) & (offs_e < local_end)
+        tl.store(counts_ptr + offs_e - local_start, tl.sum(is_chosen.to(tl.int32), 1), mask_local)
+        tl.store(pairs_ptr + topk_ids - local_start, offs_k, mask_k & is_local)
 
 
 @triton.jit(do_not_specialize=["capacity", "num_pairs"])
@@ -111,6 +119,12 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
     num_experts = router.gate.shape[0]
     local_ids = x.new_empty(num_rows, router.topk, dtype=torch.int32)
     topk_weights = x.new_empty(num_rows, router.topk, dtype=torch.float32)
+    num_local = len(router.local_experts)
+    capacity = num_rows if topk_ids is None else local_ids.numel()
+    counts = local_ids.new_empty(num_local)
+    pairs = local_ids.new_empty(num_local, capacity)
+    # With room for one pair an expert there is nothing to gather, so one launch does it all.
+    lists_pairs = capacity == 1
     launch(
         route_topk_kernel,
         (num_rows,),
@@ -123,55 +137,50 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
         local_end=router.local_experts.stop,
         local_ids_ptr=local_ids,
         topk_weights_ptr=topk_weights,
+        counts_ptr=counts if lists_pairs else None,
+        pairs_ptr=pairs if lists_pairs else None,
         NUM_EXPERTS=num_experts,
         PADDED_EXPERTS=padded_experts,
+        BLOCK_SPLITS=1 if num_splits == 1 else BLOCK_SPLITS.value,
         TOPK=router.topk,
         SOFTMAX=router.scoring == "softmax",
         RENORMALIZE=router.renormalize,
         # One warp reduces without barriers. More pay only when there are many partials to load.
         num_warps=1 if num_splits == 1 or num_experts <= 64 else 4,
     )
+    if not lists_pairs:
+        _list_pairs(local_ids, counts, pairs)
+    return Routes(local_ids, topk_weights, counts, pairs, density=router.topk / num_experts)
 
-    num_local = len(router.local_experts)
-    num_pairs = num_rows * router.topk
-    capacity = num_rows if topk_ids is None else num_pairs
-    counts = local_ids.new_empty(num_local)
-    pairs = local_ids.new_empty(num_local, capacity)
-    has_many_pairs = num_rows > 64
+
+def _list_pairs(local_ids: Tensor, counts: Tensor, pairs: Tensor) -> None:
+    num_local, capacity = pairs.shape
+    has_many_pairs = len(local_ids) > 64
     launch(
         route_pairs_kernel,
         (num_local,),
         local_ids_ptr=local_ids,
         capacity=capacity,
-        num_pairs=num_pairs,
+        num_pairs=local_ids.numel(),
         counts_ptr=counts,
         pairs_ptr=pairs,
         BLOCK_PAIRS=4096 if has_many_pairs else 128,
         num_warps=16 if has_many_pairs else 1,
     )
-    return Routes(local_ids, topk_weights, counts, pairs, density=router.topk / num_experts)
 
 
 def fused_experts(
     x: Tensor,
     routes: Routes,
     routed: ExpertWeights,
-    shared: ExpertWeights | None,
     activation: SwiGLU,
-) -> MoEOutput:
-    # The shared expert goes first: its weights then arrive while the routes are made.
-    shared_out = None
-    gemms_since_routing = 0
-    if shared:
-        shared_out = linear(linear(x, shared.gate_up, activation), shared.down)
-        gemms_since_routing = 2
-
+    gemms_since_routing: int = 0,
+) -> Tensor:
     routing = Routing(routes, gemms_since_routing)
     hidden = run_gemm(Gemm(x[:, None], routed.gate_up, routed.gate_up_bias, activation, routing))
     routing = Routing(routes, gemms_since_routing + 1)
     routed_out = run_gemm(Gemm(hidden[:, None], routed.down, routed.down_bias, routing=routing))
-    routed_out = routed_out.unflatten(0, routes.topk_weights.shape)
-    return MoEOutput(routed_out, routes.topk_weights, shared_out)
+    return routed_out.unflatten(0, routes.topk_weights.shape)
 
 
 @triton.jit
@@ -184,13 +193,13 @@ def moe_sum_kernel(
     out_ptr,
     BLOCK_D: tl.constexpr,
 ):
-    """Grid (rows). A program owns a whole row, and has the loads of all its pairs in flight."""
+    """Grid (rows). A program owns a whole row. Only ranks sum here, so most pairs are remote."""
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     offs_d = tl.arange(0, BLOCK_D)
     mask = offs_d < Y_WIDTH
     y = load_sublayer_output(
-        dense_ptr, routed_ptr, topk_weights_ptr, TOPK, Y_WIDTH, row, offs_d, mask
+        dense_ptr, routed_ptr, topk_weights_ptr, TOPK, Y_WIDTH, row, offs_d, mask, SKIP_REMOTE=True
     )
     tl.store(out_ptr + row * Y_WIDTH + offs_d, y, mask)
 
