@@ -1,187 +1,354 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Paged grouped-query attention, causal and with an optional sliding window."""
+"""Paged grouped-query attention, causal and with an optional sliding window.
+
+A step of many rows follows a work list, in which a request's rows share their keys. In a step of
+few rows, making that list would take longer than it saves, so each row is a tile by itself. On
+Hopper, heads of 64 channels have a CUDA kernel for each of the two cases.
+"""
 
 import functools
+from dataclasses import dataclass, replace
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from minidsv4.kernels.cuda import grouped_query as cuda_listed
+from minidsv4.kernels.cuda import grouped_query_decode as cuda_decode
 from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.attention import PagedKV
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
-from minidsv4.kernels.triton.attention import MAX_SPLITS, empty_splits, merge_splits
 from minidsv4.kernels.triton.launch import PROGRAMS_TO_FILL_GPU, launch, pdl_wait
 from minidsv4.kernels.triton.online_softmax import NO_SCORE, attend_tile, initial_row_sum, load_sink
 from minidsv4.kernels.triton.paging import find_slots
+from minidsv4.kernels.triton.work_list import (
+    MAX_SPLITS,
+    MIN_SPLIT_KEYS,
+    Item,
+    arrival_counters,
+    load_item,
+    plan_work,
+)
 
-PREFILL_ROWS = 512  # more rows than this are mostly a prefill's
-PREFILL_QUERIES = 64  # in a prefill's tile
+MAX_UNLISTED_ROWS = 32
+MAX_UNLISTED_WINDOW_ROWS = 512  # rows that each read their own window lose little
+MAX_GRID_Y = 65535
 MIN_DOT_SIZE = 16  # of each axis of a tile product
-SCRATCH_BYTES = 1024  # of shared memory, for slots and reductions
+SCRATCH_BYTES = 4096  # of shared memory, for slots and reductions
+
+
+@dataclass(frozen=True)
+class Tiling:
+    block_q: int  # queries, each a (row, head of the group)
+    block_n: int  # keys
+    num_stages: int = 3  # pages take half of the later stages, and keys the others
+
+
+ROW_TILING = Tiling(block_q=MIN_DOT_SIZE, block_n=128)  # for an item of one row
+WIDE_TILING = Tiling(block_q=64, block_n=64)
+WIDE_WINDOW_TILING = Tiling(block_q=64, block_n=32, num_stages=5)  # fewer keys lie outside
+
+
+@triton.jit
+def _merge_splits(partials_ptr, lse_ptr, indices, stride, num_splits, mask, BLOCK_D: tl.constexpr):
+    """Attention over all keys, from the splits' at `indices`, `indices + stride` and so on."""
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    lse_max = tl.full(indices.shape, NO_SCORE, tl.float32)
+    weight_sum = tl.zeros(indices.shape, tl.float32)
+    acc = tl.zeros((indices.shape[0], BLOCK_D), tl.float32)
+    # Small tiles leave registers to load several splits at once.
+    AT_ONCE: tl.constexpr = 4 if indices.shape[0] * BLOCK_D <= 2048 else 1
+    for first_split in range(0, num_splits, AT_ONCE):
+        for offset in tl.static_range(AT_ONCE):
+            split = first_split + offset
+            split_indices = indices + split * stride
+            exists = mask & (split < num_splits)
+            lse = tl.load(lse_ptr + split_indices, exists, NO_SCORE, cache_modifier=".cg")
+            partial_ptrs = partials_ptr + split_indices[:, None] * BLOCK_D + offs_d
+            partial = tl.load(partial_ptrs, exists[:, None], 0, cache_modifier=".cg")
+            new_max = tl.maximum(lse_max, lse)
+            rescale = tl.exp(lse_max - new_max)
+            weight = tl.exp(lse - new_max)
+            weight_sum = weight_sum * rescale + weight
+            acc = acc * rescale[:, None] + partial * weight[:, None]
+            lse_max = new_max
+    return acc / weight_sum[:, None]
+
+
+@triton.jit
+def _attend_item(
+    item,
+    first_partial,  # the place of split 0 among the partials
+    q_ptr,
+    stride_q,
+    attn_sink_ptr,
+    out_ptr,
+    cache_ptr,
+    pages_ptr,
+    max_pages,
+    partials_ptr,
+    lse_ptr,
+    counters_ptr,
+    WINDOW: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    MAX_BLOCK_Q: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+):
+    """One KV head of an item. Its queries share each tile of keys, so that is read only once.
+
+    The first split also takes the attention sink, and the last to end merges them all.
+    """
+    kv_head = tl.program_id(0)
+    offs_q = tl.arange(0, BLOCK_Q)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    mask_q = offs_q < item.num_rows * GROUP_SIZE
+    mask_d = offs_d < HEAD_DIM
+    rows = item.first_row.to(tl.int64) + offs_q // GROUP_SIZE
+    heads = kv_head * GROUP_SIZE + offs_q % GROUP_SIZE
+    first_seq_len = item.seq_len - item.num_rows + 1
+    seq_lens = first_seq_len + offs_q // GROUP_SIZE
+    q_ptrs = q_ptr + (rows * stride_q + heads * HEAD_DIM)[:, None] + offs_d
+    q = tl.load(q_ptrs, mask_q[:, None] & mask_d, 0)
+
+    # Key tiles start at multiples of BLOCK_N, so that a row's sums do not depend on its neighbours.
+    # A row by itself starts at its window, which saves it a tile.
+    first_key = tl.maximum(first_seq_len - WINDOW, 0) if WINDOW else 0
+    origin = first_key if item.num_rows == 1 else first_key // BLOCK_N * BLOCK_N
+    num_tiles = tl.cdiv(item.seq_len - origin, BLOCK_N)
+    start = origin + num_tiles * item.split // item.num_splits * BLOCK_N
+    end = origin + num_tiles * (item.split + 1) // item.num_splits * BLOCK_N
+
+    row_max = tl.full((BLOCK_Q,), NO_SCORE, tl.float32)
+    if attn_sink_ptr is not None:
+        row_max = load_sink(attn_sink_ptr, heads, item.split == 0)
+    row_sum = initial_row_sum(row_max)
+    acc = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+    for tile_start in tl.range(start, end, BLOCK_N, num_stages=NUM_STAGES):
+        offs_n = tile_start + tl.arange(0, BLOCK_N)
+        is_read = (offs_n >= first_key) & (offs_n < item.seq_len)
+        slots = find_slots(
+            offs_n, is_read, pages_ptr, max_pages, item.request, PAGE_SIZE, PAGE_SIZE
+        )
+        key_indices = slots.to(tl.int64)[:, None] * 2 * NUM_KV_HEADS + kv_head
+        key_ptrs = cache_ptr + key_indices * HEAD_DIM + offs_d
+        mask_kv = (slots[:, None] >= 0) & mask_d
+        keys = tl.load(key_ptrs, mask_kv, 0).to(q.dtype)
+        values = tl.load(key_ptrs + NUM_KV_HEADS * HEAD_DIM, mask_kv, 0).to(q.dtype)
+        visible = offs_n[None, :] < seq_lens[:, None]
+        if WINDOW:
+            visible &= offs_n[None, :] >= (seq_lens - WINDOW)[:, None]
+        row_max, row_sum, acc = attend_tile(
+            q, keys, values, visible, HEAD_DIM**-0.5, row_max, row_sum, acc
+        )
+
+    out = acc / row_sum[:, None]
+    out_ptrs = out_ptr + ((rows * NUM_KV_HEADS * GROUP_SIZE + heads) * HEAD_DIM)[:, None] + offs_d
+    if item.num_splits == 1:
+        tl.store(out_ptrs, out, mask_q[:, None] & mask_d)
+    elif partials_ptr is not None:
+        stride_split = NUM_KV_HEADS * MAX_BLOCK_Q
+        first_indices = first_partial * stride_split + kv_head * MAX_BLOCK_Q + offs_q
+        indices = first_indices + item.split * stride_split
+        tl.store(partials_ptr + indices[:, None] * BLOCK_D + offs_d, out, mask_q[:, None])
+        tl.store(lse_ptr + indices, row_max + tl.log(row_sum), mask_q)
+        tl.debug_barrier()  # one thread announces the stores of all
+        counter_ptr = counters_ptr + first_partial * NUM_KV_HEADS + kv_head
+        if tl.atomic_add(counter_ptr, 1) == item.num_splits - 1:
+            tl.store(counter_ptr, 0)
+            merged = _merge_splits(
+                partials_ptr, lse_ptr, first_indices, stride_split, item.num_splits, mask_q, BLOCK_D
+            )
+            tl.store(out_ptrs, merged, mask_q[:, None] & mask_d)
 
 
 @triton.jit(
-    do_not_specialize=["num_rows", "max_pages"], do_not_specialize_on_alignment=["pages_ptr"]
+    do_not_specialize=["max_pages", "num_rows", "max_splits"],
+    do_not_specialize_on_alignment=["pages_ptr"],
 )
 def grouped_query_kernel(
     q_ptr,
     stride_q,
-    num_rows,
     attn_sink_ptr,
     out_ptr,
-    lse_ptr,
     cache_ptr,
     pages_ptr,
     max_pages,
-    request_indices_ptr,
+    partials_ptr,  # with the next two; None if no item is split
+    lse_ptr,
+    counters_ptr,
+    items_ptr,  # with the next, a work list; or None
+    num_items_ptr,
+    request_indices_ptr,  # these four stand in for one
     positions_ptr,
+    num_rows,
+    max_splits,
     WINDOW: tl.constexpr,  # 0 for none
     PAGE_SIZE: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # query heads for each KV head
     HEAD_DIM: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    BLOCK_QS: tl.constexpr,  # these are tuples: for one row, and with a work list, for more
+    BLOCK_NS: tl.constexpr,
+    STAGE_COUNTS: tl.constexpr,
 ):
-    """Grid (row tiles, KV heads, splits). A program owns one KV head's queries in BLOCK_M rows.
-
-    Those of one request share each tile of BLOCK_N keys, so it is read once for all of them. The
-    splits take the tiles in turn. The first also takes the attention sink.
-    """
-    kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    num_splits = tl.num_programs(2)
-    offs_q = tl.arange(0, BLOCK_M * BLOCK_H)
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
-    mask_d = offs_d < HEAD_DIM
-    heads = kv_head * GROUP_SIZE + offs_q % BLOCK_H
-    mask_h = offs_q % BLOCK_H < GROUP_SIZE
-    sink = tl.full(offs_q.shape, NO_SCORE, tl.float32)
-    if attn_sink_ptr is not None:
-        sink = load_sink(attn_sink_ptr, heads, mask_h & (split == 0))
-
+    """Grid (KV heads, programs that take the items in turn)."""
     pdl_wait()
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + offs_q // BLOCK_H
-    mask_q = mask_h & (rows < num_rows)
-    split_indices = (rows * NUM_KV_HEADS * GROUP_SIZE + heads) * num_splits + split
-    q_ptrs = q_ptr + (rows * stride_q + heads * HEAD_DIM)[:, None] + offs_d
-    q = tl.load(q_ptrs, mask_q[:, None] & mask_d, 0)
-    pending_requests = tl.load(request_indices_ptr + rows, mask_q, -1)
-    seq_lens = tl.load(positions_ptr + rows, mask_q, 0).to(tl.int32) + 1
+    num_items = tl.num_programs(1) if items_ptr is None else tl.load(num_items_ptr)
+    for index in tl.range(tl.program_id(1), num_items, tl.num_programs(1), disable_licm=True):
+        if items_ptr is None:
+            row = index % num_rows
+            request = tl.load(request_indices_ptr + row)
+            seq_len = tl.load(positions_ptr + row).to(tl.int32) + 1
+            num_keys = tl.minimum(seq_len, WINDOW) if WINDOW else seq_len
+            num_splits = tl.minimum(tl.cdiv(num_keys, BLOCK_NS[0]), max_splits)
+            item = Item(row, 1, request, seq_len, index // num_rows, num_splits)
+            first_partial = row * max_splits
+        else:
+            item = load_item(items_ptr, index)
+            first_partial = index - item.split
 
-    # One pass for each request that has rows in the tile.
-    while tl.max(pending_requests) >= 0:
-        request = tl.max(pending_requests)
-        in_request = pending_requests == request
-        end = tl.max(tl.where(in_request, seq_lens, 0))
-        first = 0
-        if WINDOW:
-            first = tl.maximum(tl.min(tl.where(in_request, seq_lens, end)) - WINDOW, 0)
-
-        row_max = sink
-        row_sum = initial_row_sum(sink)
-        acc = tl.zeros(q.shape, tl.float32)
-        for start in range(first + split * BLOCK_N, end, num_splits * BLOCK_N):
-            offs_n = start + tl.arange(0, BLOCK_N)
-            slots = find_slots(
-                offs_n, offs_n < end, pages_ptr, max_pages, request, PAGE_SIZE, PAGE_SIZE
-            )
-            key_indices = slots.to(tl.int64)[:, None] * 2 * NUM_KV_HEADS + kv_head
-            key_ptrs = cache_ptr + key_indices * HEAD_DIM + offs_d
-            mask_kv = (slots[:, None] >= 0) & mask_d
-            distance = seq_lens[:, None] - offs_n[None, :]  # 1 for the query's own position
-            keys = tl.load(key_ptrs, mask_kv, 0).to(q.dtype)
-            values = tl.load(key_ptrs + NUM_KV_HEADS * HEAD_DIM, mask_kv, 0).to(q.dtype)
-            visible = (slots[None, :] >= 0) & (distance > 0)
-            if WINDOW:
-                visible &= distance <= WINDOW
-            row_max, row_sum, acc = attend_tile(
-                q, keys, values, visible, HEAD_DIM**-0.5, row_max, row_sum, acc
-            )
-
-        out_ptrs = out_ptr + split_indices[:, None] * HEAD_DIM + offs_d
-        tl.store(out_ptrs, acc / row_sum[:, None], in_request[:, None] & mask_d)
-        if lse_ptr is not None:
-            tl.store(lse_ptr + split_indices, row_max + tl.log(row_sum), in_request)
-        pending_requests = tl.where(in_request, -1, pending_requests)
+        for i in tl.static_range(len(BLOCK_QS)):
+            suits_item = item.num_rows > 1 if i else item.num_rows == 1
+            if suits_item & (item.split < item.num_splits):
+                _attend_item(
+                    item,
+                    first_partial,
+                    q_ptr,
+                    stride_q,
+                    attn_sink_ptr,
+                    out_ptr,
+                    cache_ptr,
+                    pages_ptr,
+                    max_pages,
+                    partials_ptr,
+                    lse_ptr,
+                    counters_ptr,
+                    WINDOW,
+                    PAGE_SIZE,
+                    NUM_KV_HEADS,
+                    GROUP_SIZE,
+                    HEAD_DIM,
+                    BLOCK_D,
+                    BLOCK_QS[len(BLOCK_QS) - 1],
+                    BLOCK_QS[i],
+                    BLOCK_NS[i],
+                    STAGE_COUNTS[i],
+                )
 
 
-def _shared_bytes(
-    num_queries: int, num_keys: int, block_d: int, q_bytes: int, kv_bytes: int
-) -> int:
+def _shared_bytes(tiling: Tiling, block_d: int, q_bytes: int, kv_bytes: int) -> int:
     """A bound on the kernel's shared memory, from the bytes of an element of q and of the cache."""
-    # Async MMA needs 64 queries of 16 bits, and reads one tile while the next one arrives.
-    uses_async_mma = current_gpu().has_async_mma and num_queries >= 64 and q_bytes == 2
-    bytes_per_element = 2 * kv_bytes if uses_async_mma else kv_bytes
+    num_buffers = tiling.num_stages // 2
+    # Async MMA needs 64 queries of 16 bits, and reads one tile while the next ones arrive.
+    if current_gpu().has_async_mma and tiling.block_q >= 64 and q_bytes == 2:
+        num_buffers += 1
+    bytes_per_element = num_buffers * kv_bytes
     if kv_bytes != q_bytes:
         bytes_per_element += q_bytes  # the converted copy
-    keys_and_values = 2 * num_keys * block_d * bytes_per_element
-    queries_and_probs = num_queries * (block_d + num_keys) * q_bytes
+    keys_and_values = 2 * tiling.block_n * block_d * bytes_per_element
+    queries_and_probs = tiling.block_q * (block_d + tiling.block_n) * q_bytes
     return keys_and_values + queries_and_probs + SCRATCH_BYTES
 
 
 @functools.cache
-def _fit_tile(
-    block_m: int, block_n: int, padded_group: int, block_d: int, q_bytes: int, kv_bytes: int
-) -> tuple[int, int]:
-    """(block_m, block_n), with the longer side halved until the tile fits in shared memory."""
-    while True:
-        num_queries = max(MIN_DOT_SIZE, block_m * padded_group)
-        needed = _shared_bytes(num_queries, block_n, block_d, q_bytes, kv_bytes)
-        if needed <= current_gpu().shared_bytes:
-            return block_m, block_n
-        if block_m > 1 and num_queries > block_n:
-            block_m //= 2
-        elif block_n > MIN_DOT_SIZE:
-            block_n //= 2
+def _fit_tiling(
+    tiling: Tiling, group_size: int, block_d: int, q_bytes: int, kv_bytes: int
+) -> Tiling:
+    """With room for a row, and the longer side halved until the tile fits in shared memory."""
+    min_block_q = max(MIN_DOT_SIZE, next_power_of_2(group_size))
+    tiling = replace(tiling, block_q=max(tiling.block_q, min_block_q))
+    while _shared_bytes(tiling, block_d, q_bytes, kv_bytes) > current_gpu().shared_bytes:
+        if tiling.block_q > max(min_block_q, tiling.block_n):
+            tiling = replace(tiling, block_q=tiling.block_q // 2)
+        elif tiling.block_n > MIN_DOT_SIZE:
+            tiling = replace(tiling, block_n=tiling.block_n // 2)
+        elif tiling.num_stages > 3:
+            tiling = replace(tiling, num_stages=3)
         else:  # there is no smaller tile, and Triton will say so if this one is too large
-            return block_m, block_n
+            break
+    return tiling
 
 
-def grouped_query(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
+def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, is_listed: bool) -> Tensor:
     num_rows, num_heads, head_dim = q.shape
     num_kv_heads = kv.cache.shape[2]
     group_size = num_heads // num_kv_heads
-    padded_group = next_power_of_2(group_size)
-    block_m = max(1, PREFILL_QUERIES // padded_group) if num_rows > PREFILL_ROWS else 1
-    # If heads are small, a decode row takes a window of 128 in one tile, and needs no merge.
-    has_small_heads = head_dim * q.element_size() <= 128
-    block_n = 128 if kv.window and block_m == 1 and has_small_heads else 64
     block_d = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
-    block_m, block_n = _fit_tile(
-        block_m, block_n, padded_group, block_d, q.element_size(), kv.cache.element_size()
-    )
+    sizes = (group_size, block_d, q.element_size(), kv.cache.element_size())
+    tilings = [_fit_tiling(ROW_TILING, *sizes)]
 
-    programs_per_split = next_power_of_2(num_rows) * num_kv_heads
-    num_key_tiles = cdiv(kv.window, block_n) if kv.window else MAX_SPLITS
-    splits = empty_splits(q, 2 * PROGRAMS_TO_FILL_GPU // programs_per_split, num_key_tiles)
-    num_splits = splits.out.shape[2]
+    work = None
+    max_splits = 1
+    if is_listed:
+        tilings.append(_fit_tiling(WIDE_WINDOW_TILING if kv.window else WIDE_TILING, *sizes))
+        tile_rows = tilings[1].block_q // group_size
+        work = plan_work(kv, tile_rows)
+        max_split_items = work.max_split_items
+        # One for each item of a prefill. Decodes have more items, and programs then take several.
+        num_programs = min(cdiv(num_rows, tile_rows) + max_split_items, MAX_GRID_Y)
+        may_split = not kv.window or kv.window >= 2 * MIN_SPLIT_KEYS
+    else:
+        splits_to_fill_gpu = 2 * PROGRAMS_TO_FILL_GPU // (next_power_of_2(num_rows) * num_kv_heads)
+        num_key_tiles = cdiv(kv.window, tilings[0].block_n) if kv.window else MAX_SPLITS.value
+        max_splits = max(1, min(splits_to_fill_gpu, num_key_tiles, MAX_SPLITS.value))
+        num_programs = max_split_items = num_rows * max_splits
+        may_split = max_splits > 1
+
+    partials = lse = counters = None
+    if may_split:
+        shape = (max_split_items, num_kv_heads, tilings[-1].block_q)
+        partials = q.new_empty(*shape, block_d, dtype=torch.float32)
+        lse = partials.new_empty(shape)
+        counters = arrival_counters(q.device, next_power_of_2(max_split_items * num_kv_heads))
+    out = q.new_empty(q.shape)
     launch(
         grouped_query_kernel,
-        (cdiv(num_rows, block_m), num_kv_heads, num_splits),
+        (num_kv_heads, num_programs),
         q_ptr=q,
         stride_q=q.stride(0),
-        num_rows=num_rows,
         attn_sink_ptr=attn_sink,
-        out_ptr=splits.out,
-        lse_ptr=splits.lse,
+        out_ptr=out,
         cache_ptr=kv.cache,
         pages_ptr=kv.page_table.pages,
         max_pages=kv.page_table.pages.shape[1],
+        partials_ptr=partials,
+        lse_ptr=lse,
+        counters_ptr=counters,
+        items_ptr=work.items if work else None,
+        num_items_ptr=work.num_items if work else None,
         request_indices_ptr=kv.page_table.request_indices,
         positions_ptr=kv.positions,
+        num_rows=num_rows,
+        max_splits=max_splits,
         WINDOW=kv.window or 0,
         PAGE_SIZE=kv.page_table.page_size,
         NUM_KV_HEADS=num_kv_heads,
         GROUP_SIZE=group_size,
         HEAD_DIM=head_dim,
-        BLOCK_M=block_m,
-        BLOCK_H=max(MIN_DOT_SIZE // block_m, padded_group),
         BLOCK_D=block_d,
-        BLOCK_N=block_n,
-        num_stages=2,
+        BLOCK_QS=tuple(tiling.block_q for tiling in tilings),
+        BLOCK_NS=tuple(tiling.block_n for tiling in tilings),
+        STAGE_COUNTS=tuple(tiling.num_stages for tiling in tilings),
+        num_stages=1,
     )
-    return merge_splits(splits)
+    return out
+
+
+def grouped_query(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
+    """Some kernels read the rows, the page table and earlier steps' keys before their PDL wait.
+
+    That is safe because a GEMM makes q, and lets no kernel start until all earlier ones have ended.
+    """
+    is_listed = len(q) > (MAX_UNLISTED_WINDOW_ROWS if kv.window else MAX_UNLISTED_ROWS)
+    cuda_kernel = cuda_listed if is_listed else cuda_decode
+    if cuda_kernel.supports(q, kv):
+        return cuda_kernel.run(q, kv, attn_sink)
+    return _run(q, kv, attn_sink, is_listed)
