@@ -2,21 +2,19 @@
 
 import pkgutil
 
-import torch
-
-from minidsv4.attention.base import AttentionBackend
+from minidsv4.attention.base import AttentionBackend, AttentionSetup
 from minidsv4.errors import StartupError
 
 BACKENDS = {
     "torch": "minidsv4.attention.torch_backend:TorchBackend",
     "triton": "minidsv4.attention.triton_backend:TritonBackend",
     "flashinfer": "minidsv4.attention.flashinfer_backend:FlashInferBackend",
+    "flashattention": "minidsv4.attention.flashattention_backend:FlashAttentionBackend",
+    "trtllm_mha": "minidsv4.attention.trtllm_mha_backend:TrtllmMhaBackend",
 }
 
 
-def create_backend(
-    name: str, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype
-) -> AttentionBackend:
+def create_backend(name: str, setup: AttentionSetup) -> AttentionBackend:
     if name not in BACKENDS:
         choices = ", ".join(BACKENDS)
         raise StartupError(f"unknown attention backend {name!r}; choose from auto, {choices}")
@@ -24,7 +22,7 @@ def create_backend(
         backend: type[AttentionBackend] = pkgutil.resolve_name(BACKENDS[name])
     except ImportError as error:
         raise StartupError(f"the {name} attention backend is not installed: {error}") from None
-    reason = backend.unsupported_reason(device, dtype, cache_dtype)
+    reason = backend.unsupported_reason(setup)
     if reason:
         raise StartupError(f"the {name} attention backend {reason}")
     return backend()

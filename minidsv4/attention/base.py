@@ -4,11 +4,25 @@ It rotates nothing, writes no cache, and knows nothing of pools, phases or graph
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from minidsv4.kernels.ops.attention import AttentionSplits, PagedKV, SparseKV
+
+
+@dataclass(frozen=True)
+class AttentionSetup:
+    """What a backend would be asked to serve, as it is known before the weights load."""
+
+    device: torch.device
+    dtype: torch.dtype
+    cache_dtype: torch.dtype  # of entries that are not quantised
+    is_sparse: bool  # whether the model calls `sparse_mla`, and not `grouped_query`
+    head_dim: int
+    group_size: int  # query heads for each KV head
+    page_size: int
 
 
 class AttentionBackend(ABC):
@@ -19,11 +33,9 @@ class AttentionBackend(ABC):
     result. On a GPU no method may wait for the device.
     """
 
-    @staticmethod
-    def unsupported_reason(
-        device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype
-    ) -> str | None:
-        """Why the backend cannot run here, if it cannot."""
+    @classmethod
+    def unsupported_reason(cls, setup: AttentionSetup) -> str | None:
+        """Why the backend cannot serve this, if it cannot: what follows its name in a sentence."""
         return None
 
     @abstractmethod

@@ -8,7 +8,7 @@ read on the device is rewritten.
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +16,10 @@ from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
-from minidsv4.attention.base import AttentionBackend
-from minidsv4.errors import StartupError
+from minidsv4.attention.base import AttentionBackend, AttentionSetup
 from minidsv4.kernels.ops.attention import AttentionSplits, PagedKV, SparseKV
 from minidsv4.kernels.ops.kv_cache import gather_entries
-from minidsv4.kernels.ops.paging import lookup_slots
+from minidsv4.kernels.ops.varlen import list_slots
 from minidsv4.kernels.sizes import next_power_of_2
 
 MAX_CHUNK_ROWS = 256  # bounds the staging buffer
@@ -43,11 +42,6 @@ def _plan_mla(
     num_rows: int, num_keys: int, num_heads: int, head_dim: int
 ) -> BatchMLAPagedAttentionWrapper:
     """Row r reads the `num_keys` entries from r · num_keys on of a staging buffer."""
-    if head_dim > HEAD_DIM_CKV:
-        raise StartupError(
-            f"the flashinfer attention backend takes heads of up to {HEAD_DIM_CKV} channels, "
-            f"not {head_dim}"
-        )
     qo_indptr = _arange(num_rows + 1)
     kv_indptr = qo_indptr * num_keys
     kv_indices = _arange(num_rows * num_keys)
@@ -79,21 +73,16 @@ class _PagedPlan:
 
     wrapper: BatchPrefillWithPagedKVCacheWrapper
     kv_indptr: Tensor
-    kv_indices: Tensor  # the last one is never read
+    kv_indices: Tensor
 
 
 @functools.cache
 def _plan_paged(
     num_rows: int, max_keys: int, num_heads: int, num_kv_heads: int, head_dim: int
 ) -> _PagedPlan:
-    if head_dim not in (64, 128, 256):
-        raise StartupError(
-            "the flashinfer attention backend takes heads of 64, 128 or 256 channels, "
-            f"not {head_dim}"
-        )
     qo_indptr = _arange(num_rows + 1)
     kv_indptr = _arange(num_rows + 1)
-    kv_indices = _arange(num_rows * max_keys + 1)
+    kv_indices = _arange(num_rows * max_keys)
     last_page_lens = torch.ones_like(kv_indptr[1:])
     wrapper = BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend="fa2")
     wrapper.plan(
@@ -132,14 +121,16 @@ def _add_sink(out: Tensor, lse: Tensor, attn_sink: Tensor) -> Tensor:
 
 
 class FlashInferBackend(AttentionBackend):
-    @staticmethod
-    def unsupported_reason(
-        device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype
-    ) -> str | None:
-        if device.type != "cuda":
+    @classmethod
+    def unsupported_reason(cls, setup: AttentionSetup) -> str | None:
+        if setup.device.type != "cuda":
             return "needs a CUDA device"
-        if not dtype == cache_dtype == torch.bfloat16:
+        if not setup.dtype == setup.cache_dtype == torch.bfloat16:
             return "computes in bfloat16 only, not in float32"
+        if setup.is_sparse and setup.head_dim > HEAD_DIM_CKV:
+            return f"takes heads of up to {HEAD_DIM_CKV} channels, not {setup.head_dim}"
+        if not setup.is_sparse and setup.head_dim not in (64, 128, 256):
+            return f"takes heads of 64, 128 or 256 channels, not {setup.head_dim}"
         return None
 
     def sparse_mla(
@@ -170,16 +161,11 @@ class FlashInferBackend(AttentionBackend):
         _, num_heads, head_dim = q.shape
         num_kv_heads = kv.cache.shape[2]
         max_keys = kv.window or kv.page_table.pages.shape[1] * kv.page_table.page_size
-        distances = torch.arange(min(max_keys, kv.shape.max_seq_len), device=q.device)
 
         def attend(rows: Tensor) -> Tensor:
             plan = _plan_paged(len(rows), max_keys, num_heads, num_kv_heads, head_dim)
-            slots = lookup_slots(kv.positions[rows, None] - distances, kv.page_table[rows])
-            # Pack the real slots together. The others all land in the spare last place.
-            is_real = slots >= 0
-            ends = is_real.flatten().cumsum(0).view(slots.shape)
-            plan.kv_indices[torch.where(is_real, ends - 1, -1)] = slots
-            plan.kv_indptr[1:] = ends[:, -1]
+            chunk = replace(kv, page_table=kv.page_table[rows], positions=kv.positions[rows])
+            list_slots(plan.kv_indices, plan.kv_indptr, chunk)
 
             out, lse_base_2 = plan.wrapper.run(q[rows], kv.cache[:, :, None], return_lse=True)
             if attn_sink is not None:

@@ -1,20 +1,17 @@
 """The project's own attention kernels, which read entries straight from the pool."""
 
-import torch
 from torch import Tensor
 
-from minidsv4.attention.base import AttentionBackend
+from minidsv4.attention.base import AttentionBackend, AttentionSetup
 from minidsv4.kernels.ops.attention import AttentionSplits, PagedKV, SparseKV
 from minidsv4.kernels.triton.grouped_query import grouped_query
 from minidsv4.kernels.triton.sparse_mla import sparse_mla
 
 
 class TritonBackend(AttentionBackend):
-    @staticmethod
-    def unsupported_reason(
-        device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype
-    ) -> str | None:
-        return None if device.type == "cuda" else "needs a CUDA device"
+    @classmethod
+    def unsupported_reason(cls, setup: AttentionSetup) -> str | None:
+        return None if setup.device.type == "cuda" else "needs a CUDA device"
 
     def sparse_mla(
         self, q: Tensor, window: SparseKV, selected: SparseKV | None, attn_sink: Tensor

@@ -1,5 +1,6 @@
 """From options to a model and its drafter on the device."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from minidsv4.attention import create_backend
-from minidsv4.attention.base import AttentionBackend
+from minidsv4.attention.base import AttentionBackend, AttentionSetup
 from minidsv4.attention.torch_backend import TorchBackend
 from minidsv4.configs.hub import SMALL_FILES, WEIGHT_FILES
+from minidsv4.configs.llama import GroupedQueryConfig
 from minidsv4.configs.model import ModelConfig
 from minidsv4.configs.options import EngineOptions
 from minidsv4.distributed import TensorParallelGroup
@@ -95,7 +97,9 @@ def create_loader(
     dtype = getattr(torch, options.dtype)
     backend: AttentionBackend = TorchBackend()
     if not only_shapes:
-        backend = create_backend(options.attention_backend, device, dtype, _cache_dtype(options))
+        backend = create_backend(
+            options.attention_backend, _attention_setup(options, config, device)
+        )
 
     loader_class = LOADERS[config.model_type]
     quiet = only_shapes or tp.rank > 0
@@ -126,6 +130,25 @@ def engram_on_host(options: EngineOptions, config: ModelConfig, gpu_bytes: float
     if options.engram_memory != "auto":
         return options.engram_memory == "host"
     return config.engram_table_bytes / options.tensor_parallel_size > gpu_bytes / 10
+
+
+def choose_page_size(options: EngineOptions, config: ModelConfig) -> int:
+    return options.block_size or math.lcm(16, config.page_size_multiple)
+
+
+def _attention_setup(
+    options: EngineOptions, config: ModelConfig, device: torch.device
+) -> AttentionSetup:
+    num_kv_heads = config.num_key_value_heads if isinstance(config, GroupedQueryConfig) else 1
+    return AttentionSetup(
+        device=device,
+        dtype=getattr(torch, options.dtype),
+        cache_dtype=_cache_dtype(options),
+        is_sparse=not isinstance(config, GroupedQueryConfig),
+        head_dim=config.head_dim,
+        group_size=config.num_attention_heads // num_kv_heads,
+        page_size=choose_page_size(options, config),
+    )
 
 
 def _cache_dtype(options: EngineOptions) -> torch.dtype:
