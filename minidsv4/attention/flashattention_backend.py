@@ -18,16 +18,17 @@ MAX_HEAD_DIM = 256
 class FlashAttentionBackend(VarlenBackend):
     @classmethod
     def unsupported_reason(cls, setup: AttentionSetup) -> str | None:
-        if setup.is_sparse:
-            return super().unsupported_reason(setup)
+        reason = super().unsupported_reason(setup)
+        if reason:
+            return reason
         if setup.head_dim % 8 or setup.head_dim > MAX_HEAD_DIM:
             return (
                 f"takes heads of up to {MAX_HEAD_DIM} channels, in multiples of 8, "
                 f"not {setup.head_dim}"
             )
-        if setup.device.type == "cuda" and not torch.backends.cuda.is_flash_attention_available():
+        if not torch.backends.cuda.is_flash_attention_available():
             return "is missing from this build of PyTorch"
-        return super().unsupported_reason(setup)
+        return None
 
     def decode(
         self, q: Tensor, kv: PagedKV, batch: SegmentBatch, attn_sink: Tensor | None

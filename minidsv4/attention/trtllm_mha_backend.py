@@ -56,17 +56,18 @@ def _build_fmha(head_dim: int) -> Any:
 class TrtllmMhaBackend(VarlenBackend):
     @classmethod
     def unsupported_reason(cls, setup: AttentionSetup) -> str | None:
-        if setup.is_sparse:
-            return super().unsupported_reason(setup)
+        reason = super().unsupported_reason(setup)
+        if reason:
+            return reason
         if setup.head_dim not in HEAD_DIMS:
             return f"takes heads of 64, 128 or 256 channels, not {setup.head_dim}"
         if setup.group_size > MAX_GROUP_SIZE:
             return f"takes up to {MAX_GROUP_SIZE} heads for each KV head, not {setup.group_size}"
         if setup.page_size not in PAGE_SIZES:
             return f"takes a --block-size of 16, 32, 64 or 128, not {setup.page_size}"
-        if setup.device.type == "cuda" and not current_gpu().is_hopper:
+        if not current_gpu().is_hopper:
             return f"needs a Hopper GPU (sm_90), not {describe_gpu()}"
-        return super().unsupported_reason(setup)
+        return None
 
     @functools.cached_property
     def _workspace(self) -> Tensor:

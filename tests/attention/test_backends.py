@@ -1,6 +1,7 @@
 """The contract of every attention backend, against a softmax in float64."""
 
-from dataclasses import replace
+import pkgutil
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -11,18 +12,20 @@ from kernel_helpers import (
     RELEASE,
     TINY,
     gpu,
-    load_backend,
     poison,
     quantized,
     randint,
     randn,
     shuffled_page_table,
+    use_kernels,
     without_cuda_kernels,
     worst_row_error,
 )
 
-from minidsv4.attention import BACKENDS
+from minidsv4.attention import BACKENDS, varlen
 from minidsv4.batch import BatchShape
+from minidsv4.engine.graphs import CudaGraphRecorder
+from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.attention import PagedKV, SparseKV, merge_and_inverse_rope, merge_splits
 from minidsv4.kernels.ops.quantization import (
     COMPRESSED_FORMAT,
@@ -31,6 +34,7 @@ from minidsv4.kernels.ops.quantization import (
     WINDOW_FORMAT,
 )
 from minidsv4.kernels.ops.rope import apply_rope
+from minidsv4.kernels.ops.varlen import copy_page_tables, list_slots
 
 # Of the window, and of the selected entries.
 FORMATS = {
@@ -41,9 +45,20 @@ FORMATS = {
 TOLERANCE = {F32: 1e-5, BF16: 8e-3}
 PAGE_SIZE = 16
 
-every_backend = pytest.mark.parametrize(
-    ("name", "dtype"), [("torch", F32), ("triton", F32), *(gpu(name, BF16) for name in BACKENDS)]
-)
+SPARSE_BACKENDS = ["torch", "triton", "flashinfer"]
+
+
+def every_backend(names):
+    on_gpu = [gpu(name, BF16) for name in names]
+    return pytest.mark.parametrize(("name", "dtype"), [("torch", F32), ("triton", F32), *on_gpu])
+
+
+def load_backend(name):
+    if name in ("flashinfer", "trtllm_mha"):
+        pytest.importorskip("flashinfer")
+    if name == "trtllm_mha" and not current_gpu().is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    return pkgutil.resolve_name(BACKENDS[name])()
 
 
 def exact_attention(q, keys, values, visible, attn_sink):
@@ -89,7 +104,7 @@ def check_sparse_mla(name, dtype, sizes, num_rows, window_size, num_selected, fo
     assert worst_row_error(actual, expected) < TOLERANCE[dtype]
 
 
-@every_backend
+@every_backend(SPARSE_BACKENDS)
 @pytest.mark.parametrize(
     ("window_size", "num_selected", "formats"),
     [(8, 6, "v41"), (13, 0, "v41"), (40, 70, "unquantized"), (8, 6, "v4")],
@@ -100,7 +115,7 @@ def test_sparse_mla(name, dtype, window_size, num_selected, formats):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", SPARSE_BACKENDS)
 @pytest.mark.parametrize("formats", ["v41", "v4"])
 @pytest.mark.parametrize(
     ("num_rows", "window_size", "num_selected"),
@@ -142,9 +157,21 @@ def test_sparse_mla_between_rope_and_its_inverse(num_rows, num_pairs):
     assert worst_row_error(actual, expected) < TOLERANCE[BF16]
 
 
-def check_grouped_query(
-    name, dtype, spans, window, num_heads, num_kv_heads, has_query_lens, head_dim=64
-):
+@dataclass
+class Step:
+    q: torch.Tensor
+    kv: PagedKV
+    attn_sink: torch.Tensor | None
+    expected: torch.Tensor
+
+    def attend(self, backend):
+        return backend.grouped_query(self.q, self.kv, self.attn_sink)
+
+    def check(self, actual):
+        assert worst_row_error(actual, self.expected) < TOLERANCE[self.q.dtype]
+
+
+def random_step(dtype, spans, window, num_heads, num_kv_heads, has_query_lens, head_dim=64):
     """A span is (request, first position, rows). Request 0 is padding."""
     rows = [(request, start + i) for request, start, count in spans for i in range(count)]
     request_indices, positions = torch.tensor(rows, device=DEVICE).T.contiguous()
@@ -174,11 +201,16 @@ def check_grouped_query(
     cache[is_unread] = torch.nan
     query_lens = tuple(count for _, _, count in spans) if has_query_lens else None
     kv = PagedKV(cache, page_table, positions, BatchShape(len(q), max_seq_len, query_lens), window)
-    actual = load_backend(name).grouped_query(q, kv, attn_sink)
-    assert worst_row_error(actual, torch.cat(expected)) < TOLERANCE[dtype]
+    return Step(q, kv, attn_sink, torch.cat(expected))
 
 
-@every_backend
+def check_grouped_query(name, *args, **kwargs):
+    backend = load_backend(name)
+    step = random_step(*args, **kwargs)
+    step.check(step.attend(backend))
+
+
+@every_backend(BACKENDS)
 @pytest.mark.parametrize("has_query_lens", [False, True])
 @pytest.mark.parametrize(
     ("spans", "window", "num_heads", "num_kv_heads"),
@@ -209,3 +241,127 @@ def test_grouped_query_at_release_shapes(name, has_query_lens, window, spans):
 def test_grouped_query_with_heads_so_wide_that_tiles_shrink(dtype, head_dim, num_rows):
     spans = [(1, 70, num_rows), (2, 40, 1)]
     check_grouped_query("triton", dtype, spans, None, 8, 1, has_query_lens=True, head_dim=head_dim)
+
+
+# Decodes between prefills, a prefill that a cut leaves with a single row, and padding.
+MIXED_SPANS = [
+    (1, 300, 1),
+    (2, 77, 1),
+    (3, 0, 505),
+    (4, 700, 6),
+    *((request, 40 * request, request % 3 + 1) for request in range(5, 25)),
+    (0, 0, 1),
+    (0, 0, 1),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in BACKENDS if name != "torch"])
+@pytest.mark.parametrize("window", [None, 128])
+def test_a_graph_of_padding_serves_any_step_without_waiting(monkeypatch, name, window):
+    monkeypatch.setattr(varlen, "STAGING_BYTES", 0)  # room for one context, so passes are many
+    backend = load_backend(name)
+    step = random_step(BF16, MIXED_SPANS, window, 64, 8, has_query_lens=False)
+    table = step.kv.page_table
+    requests = table.request_indices.clone()
+    table.request_indices.zero_()
+    padding = replace(step, expected=torch.zeros_like(step.expected))
+    padding.check(padding.attend(backend))  # the warm-up
+
+    launch = CudaGraphRecorder()(lambda: step.attend(backend))
+    for _ in range(2):
+        table.request_indices.copy_(requests)
+        step.check(launch())
+        table.request_indices.zero_()
+        padding.check(launch())
+
+    table.request_indices.copy_(requests)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = step.attend(backend)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    step.check(actual)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("window", [None, 128])
+@pytest.mark.parametrize("num_rows", [1, 3])
+def test_rows_past_their_last_page_do_not_read_the_sink(name, window, num_rows):
+    """They run past the length limit. Their results are dropped, but experts are chosen by them."""
+    step = random_step(BF16, [(1, 160, num_rows)], window, 64, 8, has_query_lens=False)
+    step.kv.page_table.pages[1, 160 // PAGE_SIZE] = 0
+    assert step.attend(load_backend(name)).isfinite().all()
+
+
+class PlainVarlenBackend(varlen.VarlenBackend):
+    """Kernels that are as careless as the real ones: they multiply whole pages by their weights."""
+
+    def decodes_in_place(self, kv):
+        return kv.window is None
+
+    def decode(self, q, kv, batch, attn_sink):
+        if kv.window:
+            return self.prefill(q, kv, batch, attn_sink)
+        page_tables = torch.zeros_like(kv.page_table.pages[:1]).repeat(len(q), 1)
+        copy_page_tables(page_tables, kv, batch)
+        pages = kv.cache.unflatten(0, (-1, PAGE_SIZE))
+        contexts = [
+            pages[table].flatten(0, 1)[:kv_len].transpose(0, 1)
+            for table, kv_len in zip(page_tables, batch.kv_lens, strict=True)
+        ]
+        return self.attend(q, contexts, batch, kv.window)
+
+    def prefill(self, q, kv, batch, attn_sink):
+        used = self.stage(kv, batch)[:, : batch.staging_starts[-1]]
+        return self.attend(q, used.split(batch.staging_starts.diff().tolist(), 1), batch, kv.window)
+
+    def attend(self, q, contexts, batch, window):
+        assert batch.cu_kv_lens.diff().equal(batch.kv_lens)
+        assert batch.kv_lens.max() <= batch.limits.max_kv_len
+        assert batch.cu_query_lens.diff().max() <= batch.limits.max_query_len
+        out = torch.full_like(q, torch.nan)
+        lse = out[:, :, 0].T.clone()
+        for index, context in enumerate(contexts):
+            start, end = batch.cu_query_lens[index : index + 2].tolist()
+            keys, values = context.repeat_interleave(q.shape[1] // context.shape[2], 2)
+            positions = batch.kv_lens[index] + torch.arange(start - end, 0, device=DEVICE)
+            distance = positions[:, None] - torch.arange(len(keys), device=DEVICE)
+            is_masked = (distance < 0) | (distance >= (window or len(keys)))
+            scores = torch.einsum("rhd,khd->hrk", q[start:end], keys) / q.shape[2] ** 0.5
+            scores = scores.masked_fill(is_masked, -torch.inf)
+            out[start:end] = torch.einsum("hrk,khd->rhd", scores.softmax(2), values)
+            lse[:, start:end] = scores.logsumexp(2)
+        return varlen.PackedOutput(out, lse)
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+@pytest.mark.parametrize(("window", "has_query_lens"), [(None, False), (20, True)])
+def test_segments_go_through_in_as_many_passes_as_they_need(
+    monkeypatch, kernels, window, has_query_lens
+):
+    monkeypatch.setattr(varlen, "STAGING_BYTES", 0)
+    monkeypatch.setattr(varlen, "SEGMENT_ROWS", 8)
+    spans = [(2, 149, 1), (3, 4, 1), (1, 60, 15), (4, 130, 2), (0, 0, 2)]
+    step = random_step(F32, spans, window, 4, 2, has_query_lens, head_dim=24)
+    with use_kernels(kernels):
+        step.check(step.attend(PlainVarlenBackend()))
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+@pytest.mark.parametrize("window", [None, 20])
+def test_listed_slots_are_those_that_rows_read(kernels, window):
+    kv = random_step(F32, [(1, 1100, 1), (2, 5, 2), (0, 0, 1)], window, 1, 1, False, 8).kv
+    kv_indptr = torch.zeros(5, dtype=torch.int32, device=DEVICE)
+    kv_indices = kv_indptr.new_zeros(1200)
+    with use_kernels(kernels):
+        list_slots(kv_indices, kv_indptr, kv)
+
+    expected = []
+    for request, position in [(1, 1100), (2, 5), (2, 6)]:
+        pages = kv.page_table.pages[request].tolist()
+        slots = [pages[n // PAGE_SIZE] * PAGE_SIZE + n % PAGE_SIZE for n in range(position + 1)]
+        expected.append(slots[-(window or len(slots)) :])
+    lists = kv_indices.tensor_split(kv_indptr[1:].tolist())[:-1]
+    assert [slots.tolist() for slots in lists] == [*expected, []]
