@@ -46,4 +46,7 @@ class AttentionBackend(ABC):
 
     @abstractmethod
     def grouped_query(self, q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
-        """Causal attention in which each group of heads has its own keys and values."""
+        """Causal attention in which each group of heads has its own keys and values.
+
+        A row that has pages for only some of the positions it sees needs only a finite result.
+        """
