@@ -256,6 +256,28 @@ MIXED_SPANS = [
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["flashattention", "trtllm_mha"])
+@pytest.mark.parametrize("window", [None, 128])
+@pytest.mark.parametrize(("head_dim", "num_heads", "num_kv_heads"), [(128, 32, 1), (256, 4, 4)])
+def test_grouped_query_at_the_limits_of_heads(name, window, head_dim, num_heads, num_kv_heads):
+    check_grouped_query(name, BF16, MIXED_SPANS, window, num_heads, num_kv_heads, False, head_dim)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["flashattention", "trtllm_mha"])
+def test_grouped_query_beyond_32_bit_offsets(name):
+    step = random_step(BF16, [(1, 70, 1), (2, 30, 9)], None, 64, 8, has_query_lens=False)
+    small = step.kv.cache
+    num_skipped = (1 << 31) // small[0].numel()
+    cache = small.new_empty(num_skipped + len(small), *small.shape[1:])
+    cache[num_skipped:] = small
+    pages = step.kv.page_table.pages
+    pages[pages > 0] += num_skipped // PAGE_SIZE
+    step.kv = replace(step.kv, cache=cache)
+    step.check(step.attend(load_backend(name)))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in BACKENDS if name != "torch"])
 @pytest.mark.parametrize("window", [None, 128])
 def test_a_graph_of_padding_serves_any_step_without_waiting(monkeypatch, name, window):
