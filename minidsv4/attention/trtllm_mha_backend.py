@@ -28,7 +28,7 @@ WORKSPACE_BYTES = 8 << 20
 
 @functools.cache
 def _build_fmha(head_dim: int) -> Any:
-    """FlashInfer's own module holds over a hundred variants, and nvcc would take an hour on them.
+    """FlashInfer's own module holds dozens of variants, and nvcc takes many seconds for each.
 
     This has its generator write the one for paged bfloat16 and these heads.
     """

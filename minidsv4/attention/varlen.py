@@ -4,9 +4,10 @@ Such kernels are made for a host that knows each request's rows and context, and
 does not. So the device cuts the step into segments, and hands them to a decode kernel if they have
 one row, or else to a prefill kernel. Most of these kernels cannot read our pages, or would read
 past a context into NaN. They get a copy of their keys in a staging buffer. A step whose keys do not
-fit there takes several passes.
+fit there, or that has many segments, takes several passes.
 """
 
+import functools
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable
@@ -98,36 +99,52 @@ class VarlenBackend(AttentionBackend):
     def grouped_query(self, q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
         out = q.new_zeros(q.shape)  # padding rows are in no segment
 
-        def drain(
-            queue: SegmentQueue, max_length: int, limits: SegmentLimits, kernel: Kernel
-        ) -> None:
-            def one_pass() -> None:
-                batch = take_segments(kv.positions, kv.window, queue, limits)
-                max_rows = min(len(q), limits.max_segments * limits.max_query_len)
-                packed_q = q.new_empty(max_rows, *q.shape[1:])
-                pack_queries(q, batch, packed_q)
-                result = kernel(packed_q, kv, batch, attn_sink)
-                unpack_outputs(result.out, result.lse, attn_sink, batch, out)
-
-            if max_length:
-                num_fitting = limits.num_staging_slots // _whole_pages(limits.max_kv_len)
-                max_passes = cdiv(max_length, min(num_fitting, limits.max_segments))
-                repeat_while(queue.length, max_passes, one_pass)
+        def one_pass(kernel: Kernel, queue: SegmentQueue, limits: SegmentLimits) -> None:
+            batch = take_segments(kv.positions, kv.window, queue, limits)
+            max_rows = min(len(q), limits.max_segments * limits.max_query_len)
+            packed_q = q.new_empty(max_rows, *q.shape[1:])
+            pack_queries(q, batch, packed_q)
+            result = kernel(packed_q, kv, batch, attn_sink)
+            unpack_outputs(result.out, result.lse, attn_sink, batch, out)
 
         decodes, prefills = find_segments(kv.page_table.request_indices, SEGMENT_ROWS)
         max_decodes, max_prefills = _max_queue_lengths(kv)
-        num_slots = _num_staging_slots(kv)
-
-        query_len = min(len(q), SEGMENT_ROWS)
-        batch_size = min(max_prefills, cdiv(len(q), SEGMENT_ROWS) + SPARE_PREFILLS, MAX_SEGMENTS)
-        limits = SegmentLimits(batch_size, query_len, _max_kv_len(kv, query_len), num_slots)
-        drain(prefills, max_prefills, limits, self.prefill)
-
-        if self.decodes_in_place(kv):
-            num_slots = UNLIMITED_SLOTS
-        limits = SegmentLimits(min(max_decodes, MAX_SEGMENTS), 1, _max_kv_len(kv, 1), num_slots)
-        drain(decodes, max_decodes, limits, self.decode)
+        if max_prefills:
+            limits = _prefill_limits(kv, max_prefills)
+            body = functools.partial(one_pass, self.prefill, prefills, limits)
+            repeat_while(prefills.length, _max_passes(max_prefills, limits), body)
+        if max_decodes:
+            limits = _decode_limits(kv, max_decodes, self.decodes_in_place(kv))
+            body = functools.partial(one_pass, self.decode, decodes, limits)
+            repeat_while(decodes.length, _max_passes(max_decodes, limits), body)
         return out
+
+
+def _prefill_limits(kv: PagedKV, max_prefills: int) -> SegmentLimits:
+    num_rows = len(kv.positions)
+    query_len = min(num_rows, SEGMENT_ROWS)
+    return SegmentLimits(
+        max_segments=min(max_prefills, cdiv(num_rows, SEGMENT_ROWS) + SPARE_PREFILLS, MAX_SEGMENTS),
+        max_query_len=query_len,
+        max_kv_len=_max_kv_len(kv, query_len),
+        num_staging_slots=_num_staging_slots(kv),
+    )
+
+
+def _decode_limits(kv: PagedKV, max_decodes: int, in_place: bool) -> SegmentLimits:
+    return SegmentLimits(
+        max_segments=min(max_decodes, MAX_SEGMENTS),
+        max_query_len=1,
+        max_kv_len=_max_kv_len(kv, query_len=1),
+        num_staging_slots=UNLIMITED_SLOTS if in_place else _num_staging_slots(kv),
+    )
+
+
+def _max_passes(num_segments: int, limits: SegmentLimits) -> int:
+    """The passes that so many segments take if each has the most keys."""
+    num_fitting = limits.num_staging_slots // _whole_pages(limits.max_kv_len)
+    assert num_fitting, "a segment that fits no pass would keep the device in its loop for ever"
+    return cdiv(num_segments, min(num_fitting, limits.max_segments))
 
 
 def _whole_pages(num_slots: int) -> int:

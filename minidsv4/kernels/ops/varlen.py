@@ -13,7 +13,7 @@ from minidsv4.kernels.dispatch import custom_op
 from minidsv4.kernels.ops.attention import PagedKV
 from minidsv4.kernels.ops.paging import lookup_slots
 
-MAX_SEGMENTS = 1024  # of one `SegmentBatch`
+MAX_SEGMENTS = 256  # of one `SegmentBatch`; a kernel spends time on the unused ones too
 STAGING_PAGE_SIZE = 128  # in a copy of keys and values, each segment's begin at a multiple of this
 
 
