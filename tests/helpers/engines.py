@@ -10,10 +10,12 @@ import torch
 
 from helpers.checkpoints import QUICK, model_of
 from minidsv4.configs.options import EngineOptions
+from minidsv4.engine.chunking import StepCost, StepLimit
 from minidsv4.engine.engine import Counters, Engine
 from minidsv4.engine.graphs import CudaGraphRecorder
 from minidsv4.engine.startup.warmup import capture_graphs
 from minidsv4.engine.transfer import upload
+from minidsv4.mem_cache.translator import Space
 
 MODES = ["off", "bounded", "exact"]
 NAN = 0xFF  # a byte that is NaN in every float type and scale
@@ -139,6 +141,11 @@ def engine_with(pool, target=CPU, **options):
     return engine_for(model, target, **options | needed)
 
 
+def rows_limit(num_rows, max_rows=24):
+    """A step limit under which each row takes a second, and the target is `num_rows` of them."""
+    return StepLimit(StepCost({1: 1.0}, {1: 0.0}), max_rows, target_seconds=num_rows)
+
+
 def pool_bytes(engine, space):
     """Each buffer of the id space, as a view [pages, slots of a page, bytes]."""
     num_pages = engine.pool.layout.num_pages[space] + 1
@@ -162,5 +169,18 @@ def assert_partitioned(cache, allocations, num_pages):
         sharing = [other for other in cache.allocators if cache.allocators[other] is allocator]
         held = [page for a in allocations for other in sharing for page in a.pages[other].values()]
         assert allocator.ref_counts == Counter(held)
-        assert allocator.key_of == {page: key for key, page in allocator.page_of.items()}
-        assert set(allocator.evictable) == set(allocator.key_of) - set(allocator.ref_counts)
+        keys = [(key, page) for page, keys in allocator.keys_of.items() for key in keys]
+        assert Counter(keys) == Counter(allocator.page_of.items())
+        assert set(allocator.evictable) == set(allocator.keys_of) - set(allocator.ref_counts)
+
+
+def evict_windows(engine, is_evicted=lambda: True):
+    """Free cached window pages that nobody holds, as other traffic would. Full pages stay."""
+    allocator = engine.cache.allocators.get(Space.WINDOW)
+    for page in list(allocator.evictable if allocator else []):
+        is_window = isinstance(allocator.keys_of[page][0], tuple)
+        if is_window and is_evicted():
+            del allocator.evictable[page]
+            for key in allocator.keys_of.pop(page):
+                del allocator.page_of[key]
+            allocator.free.append(page)
