@@ -103,9 +103,10 @@ def _plan_paged(
 def _in_chunks(q: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
     """`attend` takes the indices of a chunk's rows. The last row pads them to a power of two."""
     out = q.new_empty(q.shape)
-    for start in range(0, len(q), MAX_CHUNK_ROWS):
-        count = min(MAX_CHUNK_ROWS, len(q) - start)
-        rows = torch.arange(start, start + next_power_of_2(count), device=q.device)
+    chunk_rows = min(MAX_CHUNK_ROWS, next_power_of_2(len(q)))  # so warm-up meets every plan
+    for start in range(0, len(q), chunk_rows):
+        count = min(chunk_rows, len(q) - start)
+        rows = torch.arange(start, start + chunk_rows, device=q.device)
         out[start : start + count] = attend(rows.clamp_(max=len(q) - 1))[:count]
     return out
 

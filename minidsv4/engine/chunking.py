@@ -17,7 +17,7 @@ Chunks = dict[Request, int]  # the rows of each prefill that gets any
 # Unless the user sets it, the target is this long, or as long as a prefill needs so that the fixed
 # cost of its steps slows it by no more than that factor.
 MIN_TARGET_SECONDS = 0.05
-MAX_SLOWDOWN = 1.07
+MAX_SLOWDOWN = 1.08
 
 
 @dataclass(frozen=True)

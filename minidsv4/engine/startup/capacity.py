@@ -1,6 +1,5 @@
 """How much runs at once, and how large the KV pool is."""
 
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import torch
 
 from minidsv4.configs.options import EngineOptions
-from minidsv4.engine.startup.loading import LoadedModel
+from minidsv4.engine.startup.loading import LoadedModel, choose_page_size
 from minidsv4.errors import StartupError
 from minidsv4.kernels.sizes import cdiv
 from minidsv4.mem_cache.pools import BaseSWAKVPool, PoolLayout
@@ -69,7 +68,7 @@ def create_probe_pool(
     # A dummy step needs positions for all its rows, and steps in flight can pass the length limit.
     overshoot = 3 * (capacity.draft_block_size + 1)
     max_positions = max(capacity.max_model_len, capacity.max_rows) + overshoot
-    page_size = options.block_size or math.lcm(16, loaded.config.page_size_multiple)
+    page_size = choose_page_size(options, loaded.config)
     layout = PoolLayout(
         translator=KVIndexTranslator(page_size, capacity.max_requests, max_positions, device),
         num_pages=dict.fromkeys(Space, 0),

@@ -11,7 +11,6 @@ from minidsv4.engine.runner import ModelRunner
 from minidsv4.engine.stages import Stages
 from minidsv4.engine.startup.capacity import Capacity
 from minidsv4.engine.step import Step, dummy_step
-from minidsv4.kernels.ops.sampling import gumbel_sample
 from minidsv4.progress import ProgressBar
 from minidsv4.speculative.budget import RowBudget, StepTimes
 
@@ -24,7 +23,6 @@ def compile_kernels(stages: Stages, capacity: Capacity) -> None:
     sizes = sorted({min(size, capacity.max_rows) for size in powers_of_two}, reverse=True)
     description = "Warming up (the first start compiles the kernels)"
     max_seq_len = stages.state.max_seq_len
-    sampler = stages.sampler
     # The largest eager step shows how much memory a step needs. The others are the graphs' shapes.
     steps = [dummy_step(size, graph_shape(size, max_seq_len).max_seq_len) for size in sizes]
     if steps[0].max_seq_len < max_seq_len:
@@ -34,11 +32,7 @@ def compile_kernels(stages: Stages, capacity: Capacity) -> None:
         final = stages.whole(step.shape, step.uses_replay_batch)
 
         num_requests = min(step.num_rows, capacity.max_requests)
-        logits = sampler.head(final.hidden_states[:num_requests])
-        requests = final.request_indices[:num_requests]
-        temperature = sampler.temperature[requests]
-        seeds = sampler.noise_seeds[requests]
-        token_ids = gumbel_sample(logits, temperature, seeds, final.positions[:num_requests])
+        token_ids = stages.sampler.warm_up(final.select(slice(num_requests)))
         if stages.drafter:
             stages.draft(num_requests)
 
