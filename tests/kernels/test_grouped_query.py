@@ -1,5 +1,7 @@
 """What the contract test of the backends is too small to reach: work lists and splits."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from kernel_helpers import BF16, DEVICE, F32, gpu, randn, shuffled_page_table, worst_row_error
@@ -81,16 +83,16 @@ def check(spans, num_heads, num_kv_heads, dtype, **options):
 @pytest.mark.parametrize(
     ("spans", "window"),
     [
-        ([(1100, 1), (5, 1), (None, 1)], None),
-        ([(1300, 1)], 1100),
-        ([(1100, 1), (0, 1), (1020, 5), (0, 25), (None, 3)], None),
+        ([(600, 1), (5, 1), (None, 1)], None),
+        ([(500, 1)], 300),
+        ([(400, 1), (0, 1), (254, 5), (0, 25), (None, 3)], None),
         ([(300, 1), (0, 9), (200, 24), (None, 3)], 70),
     ],
     ids=["rows", "rows in a wide window", "listed", "listed in a window"],
 )
 def test_against_float64(spans, window, dtype, monkeypatch):
     monkeypatch.setattr(kernels, "MAX_UNLISTED_ROWS", 8)
-    monkeypatch.setattr(kernels, "MAX_UNLISTED_WINDOW_ROWS", 8)
+    monkeypatch.setattr(work_list, "MIN_SPLIT_KEYS", 128)
     check(spans, 3, 1, dtype, window=window)
 
 
@@ -109,6 +111,16 @@ def test_against_float64(spans, window, dtype, monkeypatch):
 )
 def test_at_release_shapes(spans, window):
     check(spans, 64, 8, BF16, window=window)
+
+
+@pytest.mark.gpu
+def test_a_listed_row_has_the_same_bits_however_its_request_is_cut():
+    kv = paged_kv([(700, 300)], 8, BF16)
+    q = randn(300, 64, 64, dtype=BF16)
+    whole = kernels.grouped_query(q, kv, None)
+    rows = slice(101, 170)
+    part = replace(kv, page_table=kv.page_table[rows], positions=kv.positions[rows])
+    assert torch.equal(kernels.grouped_query(q[rows], part, None), whole[rows])
 
 
 @pytest.mark.gpu

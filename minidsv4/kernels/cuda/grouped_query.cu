@@ -7,9 +7,10 @@
 //   - warpgroup 3, the producer, copies queries, keys and values to shared memory. It runs ahead
 //     into the next unit, so that memory stays busy between the short units of decode rows;
 //   - warpgroups 0 to 2, the consumers, have 64 queries each. With heads this small, the softmax
-//     takes as long as both products, and it takes three warpgroups to keep the tensor cores busy.
+//     takes longer than both products. So they take turns at the tensor cores, as in
+//     FlashAttention-3's ping-pong, and two are in their softmax while the third multiplies.
 // Key tiles start at multiples of BLOCK_KEYS, and a tile that a row cannot see changes nothing. So
-// unless its keys are split, a row has the same bits in a prefill chunk and in a decode step.
+// unless its keys are split, this kernel gives a row the same bits in any item.
 //
 // The launcher defines BLOCK_QUERIES, HEAD_DIM, NUM_KV_HEADS, GROUP_SIZE and PAGE_SIZE.
 
@@ -28,7 +29,10 @@ constexpr int CONSUMER_WARPS = NUM_CONSUMERS * WARPGROUP_SIZE / WARP_SIZE;
 constexpr int NUM_THREADS = (NUM_CONSUMERS + 1) * WARPGROUP_SIZE;
 constexpr int CONSUMER_REGISTERS = 160;
 constexpr int PRODUCER_REGISTERS = 32;
-constexpr int PRODUCER_SYNC = 1;  // a named barrier
+
+// Named barriers.
+constexpr int PRODUCER_SYNC = 1;
+constexpr int TURN = 2;  // one id for each consumer
 
 constexpr int Q_STAGES = 2;
 constexpr int KV_STAGES = 5;
@@ -41,8 +45,9 @@ constexpr int O_SIZE = WGMMA_M * HEAD_DIM / WARPGROUP_SIZE;
 constexpr float LOG2E = 1.44269504f;
 constexpr float SOFTMAX_SCALE = LOG2E / 8;  // over √HEAD_DIM
 constexpr float NO_SCORE = -1e30f;          // finite, so that differences of it are not NaN
+constexpr float MASKED = -3e38f;            // far below that, even when scaled
 
-// As work_list.py writes it.
+// As `Item` of work_list.py.
 struct __align__(16) Item {
   int first_row;
   int num_rows;
@@ -98,11 +103,7 @@ DEVICE void cp_async_or_zeros(u32 dst, const void* src, bool is_read) {
 
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Returns when no more than so many of the latest commits are unfinished.
-template <int PENDING>
-DEVICE void wait_for_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
+DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 DEVICE void wgmma_scores(float (&acc)[S_SIZE], i64 q, i64 k, bool accumulate) {
   asm volatile(
@@ -208,8 +209,9 @@ struct __align__(16) Attention {
     return factor;
   }
 
-  // Turns S into P in place. O may still be in a product, so its factors are left in `rescale`.
-  DEVICE void softmax(float (&s)[S_SIZE], float (&rescale)[2]) {
+  // Turns S into P, and rescales O so that P · V can be added.
+  DEVICE void softmax(float (&s)[S_SIZE], bf16x2 (&p)[S_SIZE / 2]) {
+    float rescale[2];
     float tile_max[] = {s[0], s[2]};
     PRAGMA_UNROLL
     for (int i = 0; i < S_SIZE; i++) {
@@ -230,15 +232,13 @@ struct __align__(16) Attention {
       s[i] = exp2f(fmaf(s[i], SOFTMAX_SCALE, -row_max[acc_row_half(i)]));
       row_sum[acc_row_half(i)] += s[i];
     }
-  }
-
-  // Far into a context, most tiles raise no maximum.
-  DEVICE void rescale_o(const float (&rescale)[2]) {
-    if (!SKIP_RESCALE || __any_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1)) {
-      PRAGMA_UNROLL
-      for (int i = 0; i < O_SIZE; i++) {
-        o[i] *= rescale[acc_row_half(i)];
-      }
+    PRAGMA_UNROLL
+    for (int i = 0; i < S_SIZE / 2; i++) {
+      p[i] = cvt_bf16x2(s[2 * i], s[2 * i + 1]);
+    }
+    PRAGMA_UNROLL
+    for (int i = 0; i < O_SIZE; i++) {
+      o[i] *= rescale[acc_row_half(i)];
     }
   }
 
@@ -261,12 +261,14 @@ struct __align__(16) Attention {
 
 DEVICE Attention no_attention() { return {{}, {NO_SCORE, NO_SCORE}, {}}; }
 
-// Starts S = Q · Kᵀ, once the tile has arrived.
-DEVICE void start_scores(float (&s)[S_SIZE], SharedStorage& smem, u32 iteration, i64 q, int turn) {
-  const i64 k = make_descriptor(smem.k[smem.kv_pipeline.stage(iteration)]);
+DEVICE void wait_for_tile(SharedStorage& smem, u32 iteration) {
   smem.kv_pipeline.consumer_wait(iteration);
-  fence_proxy_async();
-  if (PINGPONG && turn >= 0) bar_sync(2 + turn, 2 * WARPGROUP_SIZE);
+  fence_proxy_async();  // for Q as well as for the tile
+}
+
+// Starts S = Q · Kᵀ.
+DEVICE void start_scores(float (&s)[S_SIZE], i64 q, const SharedStorage& smem, u32 iteration) {
+  const i64 k = make_descriptor(smem.k[smem.kv_pipeline.stage(iteration)]);
   fence_accumulator(s);
   wgmma_fence();
   PRAGMA_UNROLL
@@ -274,12 +276,11 @@ DEVICE void start_scores(float (&s)[S_SIZE], SharedStorage& smem, u32 iteration,
     wgmma_scores(s, advance_descriptor(q, step * WGMMA_K_BYTES),
                  advance_descriptor(k, step * WGMMA_K_BYTES), step > 0);
   }
-  commit_products();
 }
 
 // Starts O += P · V.
-DEVICE void start_values(float (&o)[O_SIZE], const bf16x2 (&p)[S_SIZE / 2], SharedStorage& smem,
-                         u32 iteration) {
+DEVICE void start_values(float (&o)[O_SIZE], const bf16x2 (&p)[S_SIZE / 2],
+                         const SharedStorage& smem, u32 iteration) {
   constexpr int STEP_KEYS = WGMMA_K_BYTES / sizeof(bf16);
   const i64 v = make_descriptor(smem.v[smem.kv_pipeline.stage(iteration)]);
   fence_accumulator(o);
@@ -288,69 +289,65 @@ DEVICE void start_values(float (&o)[O_SIZE], const bf16x2 (&p)[S_SIZE / 2], Shar
   for (int step = 0; step < BLOCK_KEYS / STEP_KEYS; step++) {
     wgmma_values(o, p + 4 * step, advance_descriptor(v, step * STEP_KEYS * HEAD_BYTES));
   }
-  commit_products();
 }
 
-// Each of the thread's queries sees so many keys of the tile, which may be more than it has.
+DEVICE void wait_for_turn(int consumer) { bar_sync(TURN + consumer, 2 * WARPGROUP_SIZE); }
+
+DEVICE void pass_turn(int consumer) {
+  bar_arrive(TURN + (consumer + 1) % NUM_CONSUMERS, 2 * WARPGROUP_SIZE);
+}
+
+// The thread's two queries see so many keys from the tile's start on. The first sees no more.
 DEVICE void mask_scores(float (&s)[S_SIZE], int num_visible, int other_num_visible) {
   if (__any_sync(ALL_LANES, num_visible < BLOCK_KEYS)) {
     const int first_column = threadIdx.x % 4 * 2;
     const int ends[] = {num_visible - first_column, other_num_visible - first_column};
     PRAGMA_UNROLL
     for (int i = 0; i < S_SIZE; i++) {
-      s[i] = acc_column(i) < ends[acc_row_half(i)] ? s[i] : -__int_as_float(0x7f800000);
+      s[i] = acc_column(i) < ends[acc_row_half(i)] ? s[i] : MASKED;
     }
   }
 }
 
-DEVICE void round_probabilities(bf16x2 (&p)[S_SIZE / 2], const float (&s)[S_SIZE]) {
-  PRAGMA_UNROLL
-  for (int i = 0; i < S_SIZE / 2; i++) {
-    p[i] = cvt_bf16x2(s[2 * i], s[2 * i + 1]);
-  }
-}
-
-// As in FlashAttention-3, a tile's softmax runs during the product P · V of the tile before it.
-DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i64 q, int query) {
+// In one turn, a warpgroup starts S of a tile together with P · V of the tile before it.
+DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i64 q, int consumer,
+                        int query) {
   const int seq_lens[] = {unit.seq_len(query), unit.seq_len(query + 8)};
+  const bool takes_turns = unit.num_queries() > (NUM_CONSUMERS - 1) * WGMMA_M;  // if all are here
   const int end_key = unit.end_key();
   int start = unit.first_key();
   Attention attention = no_attention();
   float s[S_SIZE];
   bf16x2 p[S_SIZE / 2];
-  float rescale[2];
-  const int wg = warp_uniform(query / WGMMA_M);
-  const int turn = unit.num_queries() > 2 * WGMMA_M ? wg : -1;
-  const int next_turn = 2 + (wg + 1) % 3;
 
-  start_scores(s, smem, iteration, q, -1);
-  wait_for_products<0>();
+  wait_for_tile(smem, iteration);
+  start_scores(s, q, smem, iteration);
+  wgmma_commit_and_wait();
   fence_accumulator(s);
   mask_scores(s, seq_lens[0] - start, seq_lens[1] - start);
-  attention.softmax(s, rescale);
-  round_probabilities(p, s);
+  attention.softmax(s, p);
 
   for (start += BLOCK_KEYS; start < end_key; start += BLOCK_KEYS, iteration++) {
-    start_scores(s, smem, iteration + 1, q, turn);
+    wait_for_tile(smem, iteration + 1);
+    if (takes_turns) {
+      wait_for_turn(consumer);
+    }
+    start_scores(s, q, smem, iteration + 1);
     start_values(attention.o, p, smem, iteration);
-    if (PINGPONG && turn >= 0) bar_arrive(next_turn, 2 * WARPGROUP_SIZE);
-    wait_for_products<OVERLAP>();
+    commit_products();
+    if (takes_turns) {
+      pass_turn(consumer);
+    }
+    wait_for_products();
     fence_accumulator(s);
-    mask_scores(s, seq_lens[0] - start, seq_lens[1] - start);
-    attention.softmax(s, rescale);
-
-    // This wait ends at once. But without a branch here, ptxas moves the next above the softmax.
-    fence_accumulator(s);
-    if (OVERLAP) smem.kv_pipeline.consumer_wait(iteration + 1);
-    wait_for_products<0>();
     fence_accumulator(attention.o);
     smem.kv_pipeline.consumer_release(iteration);
-    round_probabilities(p, s);
-    attention.rescale_o(rescale);
+    mask_scores(s, seq_lens[0] - start, seq_lens[1] - start);
+    attention.softmax(s, p);
   }
 
   start_values(attention.o, p, smem, iteration);
-  wait_for_products<0>();
+  wgmma_commit_and_wait();
   fence_accumulator(attention.o);
   smem.kv_pipeline.consumer_release(iteration++);
   return attention;
@@ -484,8 +481,11 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) grouped_query(
     cp_async_wait_all();
   } else {
     setmaxnreg_inc<CONSUMER_REGISTERS>();
-    if (PINGPONG && warp / 4 == 2) bar_arrive(2, 2 * WARPGROUP_SIZE);
-    const int warpgroup_query = warp / 4 * WGMMA_M;
+    const int consumer = warp / 4;
+    if (consumer == NUM_CONSUMERS - 1) {
+      pass_turn(consumer);  // the first turn; from then on it goes round, from unit to unit
+    }
+    const int warpgroup_query = consumer * WGMMA_M;
     const int warp_query = warp * 16;
     const int query = warp_query + lane / 4;
     for (u32 q_iteration = 0;; q_iteration++) {
@@ -497,10 +497,12 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) grouped_query(
       }
       if (warpgroup_query < unit.num_queries()) {
         const i64 q_tile = make_descriptor(smem.q[stage] + warpgroup_query * HEAD_BYTES);
-        Attention attention = attend(smem, kv_iteration, unit, q_tile, query);
-        if (warp_query < unit.num_queries() &&
-            (unit.item.num_splits == 1 ||
-             merge_splits(attention, unit, partials, counters + 1, warp, lane))) {
+        Attention attention = attend(smem, kv_iteration, unit, q_tile, consumer, query);
+        bool stores = warp_query < unit.num_queries();
+        if (stores && unit.item.num_splits > 1) {
+          stores = merge_splits(attention, unit, partials, counters + 1, warp, lane);
+        }
+        if (stores) {
           store_output(attention, unit, attn_sink, out, query, lane % 4);
         }
       } else {

@@ -12,7 +12,6 @@ BLOCK_QUERIES = 192
 HEAD_DIM = 64
 QUERIES_PER_WARP = 16
 PARTIAL_FLOATS = HEAD_DIM + 8  # of a query: its channels, and a maximum and a sum from four lanes
-SWEEP = dict(SKIP_RESCALE=0, PINGPONG=1, OVERLAP=0)
 
 
 def supports(q: Tensor, kv: PagedKV) -> bool:
@@ -37,7 +36,6 @@ def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
         NUM_KV_HEADS=num_kv_heads,
         GROUP_SIZE=group_size,
         PAGE_SIZE=kv.page_table.page_size,
-        **SWEEP,
     )
     work = plan_work(kv, tile_rows=BLOCK_QUERIES // group_size)
     max_split_queries = work.max_split_items * num_kv_heads * BLOCK_QUERIES

@@ -175,7 +175,7 @@ DEVICE Channels merge(const Partial* partials, int count, int index) {
   return merged;
 }
 
-// The grid is (rows * NUM_KV_HEADS, the most splits). A row uses as many as its keys can fill.
+// The grid is (rows * NUM_KV_HEADS, the most splits). A row uses only those that get keys.
 extern "C" __global__ void __launch_bounds__(NUM_THREADS, 16 / NUM_WARPS) grouped_query_decode(
     const bf16* q,           // [rows, heads, HEAD_DIM]
     int stride_q,            // from row to row
@@ -206,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 16 / NUM_WARPS) groupe
   const int num_written = is_first_row ? seq_len - 1 : 0;
   const int first_key = WINDOW ? max(seq_len - WINDOW, 0) : 0;
   constexpr int ROUND_KEYS = NUM_WARPS * TILE_KEYS;
-  const int num_splits = min(max((seq_len - first_key) / ROUND_KEYS, 1), (int)gridDim.y);
+  const int num_splits = min((seq_len - first_key + ROUND_KEYS - 1) / ROUND_KEYS, (int)gridDim.y);
   if (split >= num_splits) {
     return;
   }

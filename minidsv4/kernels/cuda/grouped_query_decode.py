@@ -13,10 +13,7 @@ HEAD_DIM = 64
 BLOCK_HEADS = 8
 PARTIAL_FLOATS = HEAD_DIM + 4  # of a head: its channels, a maximum and a sum, and padding
 TILE_KEYS = 32  # of a warp
-MIN_WARPS = 4
-MAX_WARPS = 16  # they take all of an SM's registers
-FILL_WARPS = 16
-SPLIT_WARPS = 32
+WARP_COUNTS = (4, 8, 16)  # of a CTA; the last takes all of an SM's registers
 
 
 def supports(q: Tensor, kv: PagedKV) -> bool:
@@ -34,15 +31,16 @@ def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
     num_rows, num_heads, _ = q.shape
     num_kv_heads = kv.cache.shape[2]
 
-    # Warps merge faster than splits do, so a row gets as many as there is room for.
-    max_ctas = next_power_of_2(num_rows * num_kv_heads)
-    num_sms = next_power_of_2(current_gpu().num_sms + 1) // 2
-    num_warps = max(MIN_WARPS, min(FILL_WARPS * num_sms // max_ctas, MAX_WARPS))
-    num_splits = max(1, min(SPLIT_WARPS * num_sms // (max_ctas * num_warps), MAX_SPLITS.value))
+    # All warps should be on the GPU at once, or the later ones cannot load early. Those of one CTA
+    # merge faster than splits do. Powers of two keep the variants to those of the warm-up.
+    max_heads = next_power_of_2(num_rows) * num_kv_heads
+    warps_per_head = WARP_COUNTS[-1] * current_gpu().num_sms // max_heads
     if kv.window:
-        window_tiles = cdiv(kv.window, TILE_KEYS)
-        num_warps = max(MIN_WARPS, min(num_warps, next_power_of_2(window_tiles)))
-        num_splits = min(num_splits, cdiv(window_tiles, num_warps))
+        warps_per_head = min(warps_per_head, cdiv(kv.window, TILE_KEYS))
+    num_warps = max(
+        (size for size in WARP_COUNTS if size <= warps_per_head), default=WARP_COUNTS[0]
+    )
+    num_splits = max(1, min(warps_per_head // num_warps, MAX_SPLITS.value))
 
     kernel = runtime.load_kernel(
         "grouped_query_decode",
@@ -55,7 +53,7 @@ def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
         WINDOW=kv.window or 0,
     )
     out = q.new_empty(q.shape)
-    partials = q.new_empty(max_ctas, num_splits, BLOCK_HEADS, PARTIAL_FLOATS, dtype=torch.float32)
+    partials = q.new_empty(max_heads, num_splits, BLOCK_HEADS, PARTIAL_FLOATS, dtype=torch.float32)
     pages = kv.page_table.pages
     args = (
         q,
@@ -68,7 +66,7 @@ def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
         kv.page_table.request_indices,
         kv.positions,
         partials,
-        arrival_counters(q.device, max_ctas),
+        arrival_counters(q.device, max_heads),
     )
     kernel.launch((num_rows * num_kv_heads, num_splits), args)
     return out

@@ -31,8 +31,7 @@ from minidsv4.kernels.triton.work_list import (
     plan_work,
 )
 
-MAX_UNLISTED_ROWS = 32
-MAX_UNLISTED_WINDOW_ROWS = 512  # rows that each read their own window lose little
+MAX_UNLISTED_ROWS = 64
 MAX_GRID_Y = 65535
 MIN_DOT_SIZE = 16  # of each axis of a tile product
 SCRATCH_BYTES = 4096  # of shared memory, for slots and reductions
@@ -42,12 +41,29 @@ SCRATCH_BYTES = 4096  # of shared memory, for slots and reductions
 class Tiling:
     block_q: int  # queries, each a (row, head of the group)
     block_n: int  # keys
-    num_stages: int = 3  # pages take half of the later stages, and keys the others
+    num_stages: int = 3  # Triton shares them between the pages and the keys that depend on them
 
 
-ROW_TILING = Tiling(block_q=MIN_DOT_SIZE, block_n=128)  # for an item of one row
-WIDE_TILING = Tiling(block_q=64, block_n=64)
-WIDE_WINDOW_TILING = Tiling(block_q=64, block_n=32, num_stages=5)  # fewer keys lie outside
+ROW_TILING = Tiling(block_q=MIN_DOT_SIZE, block_n=128)
+LISTED_TILING = Tiling(block_q=64, block_n=64)
+LISTED_WINDOW_TILING = Tiling(block_q=64, block_n=32, num_stages=5)  # fewer keys are masked
+
+
+@triton.jit
+def _store_split(partials_ptr, lse_ptr, indices, out, lse, mask):
+    BLOCK_D: tl.constexpr = out.shape[1]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    tl.store(partials_ptr + indices[:, None] * BLOCK_D + offs_d, out, mask[:, None])
+    tl.store(lse_ptr + indices, lse, mask)
+
+
+@triton.jit
+def _arrives_last(counter_ptr, num_splits):
+    """If so, the other splits' stores are visible, and the counter is zero again."""
+    tl.debug_barrier()  # one thread announces the stores of all
+    is_last = tl.atomic_add(counter_ptr, 1) == num_splits - 1
+    tl.store(counter_ptr, 0, is_last)
+    return is_last
 
 
 @triton.jit
@@ -77,95 +93,22 @@ def _merge_splits(partials_ptr, lse_ptr, indices, stride, num_splits, mask, BLOC
 
 
 @triton.jit
-def _attend_item(
-    item,
-    first_partial,  # the place of split 0 among the partials
-    q_ptr,
-    stride_q,
-    attn_sink_ptr,
-    out_ptr,
-    cache_ptr,
-    pages_ptr,
-    max_pages,
-    partials_ptr,
-    lse_ptr,
-    counters_ptr,
+def _item_of_row(
+    index,
+    request_indices_ptr,
+    positions_ptr,
+    num_rows,
+    max_splits,
     WINDOW: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    MAX_BLOCK_Q: tl.constexpr,
-    BLOCK_Q: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
 ):
-    """One KV head of an item. Its queries share each tile of keys, so that is read only once.
-
-    The first split also takes the attention sink, and the last to end merges them all.
-    """
-    kv_head = tl.program_id(0)
-    offs_q = tl.arange(0, BLOCK_Q)
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
-    mask_q = offs_q < item.num_rows * GROUP_SIZE
-    mask_d = offs_d < HEAD_DIM
-    rows = item.first_row.to(tl.int64) + offs_q // GROUP_SIZE
-    heads = kv_head * GROUP_SIZE + offs_q % GROUP_SIZE
-    first_seq_len = item.seq_len - item.num_rows + 1
-    seq_lens = first_seq_len + offs_q // GROUP_SIZE
-    q_ptrs = q_ptr + (rows * stride_q + heads * HEAD_DIM)[:, None] + offs_d
-    q = tl.load(q_ptrs, mask_q[:, None] & mask_d, 0)
-
-    # Key tiles start at multiples of BLOCK_N, so that a row's sums do not depend on its neighbours.
-    # A row by itself starts at its window, which saves it a tile.
-    first_key = tl.maximum(first_seq_len - WINDOW, 0) if WINDOW else 0
-    origin = first_key if item.num_rows == 1 else first_key // BLOCK_N * BLOCK_N
-    num_tiles = tl.cdiv(item.seq_len - origin, BLOCK_N)
-    start = origin + num_tiles * item.split // item.num_splits * BLOCK_N
-    end = origin + num_tiles * (item.split + 1) // item.num_splits * BLOCK_N
-
-    row_max = tl.full((BLOCK_Q,), NO_SCORE, tl.float32)
-    if attn_sink_ptr is not None:
-        row_max = load_sink(attn_sink_ptr, heads, item.split == 0)
-    row_sum = initial_row_sum(row_max)
-    acc = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-    for tile_start in tl.range(start, end, BLOCK_N, num_stages=NUM_STAGES):
-        offs_n = tile_start + tl.arange(0, BLOCK_N)
-        is_read = (offs_n >= first_key) & (offs_n < item.seq_len)
-        slots = find_slots(
-            offs_n, is_read, pages_ptr, max_pages, item.request, PAGE_SIZE, PAGE_SIZE
-        )
-        key_indices = slots.to(tl.int64)[:, None] * 2 * NUM_KV_HEADS + kv_head
-        key_ptrs = cache_ptr + key_indices * HEAD_DIM + offs_d
-        mask_kv = (slots[:, None] >= 0) & mask_d
-        keys = tl.load(key_ptrs, mask_kv, 0).to(q.dtype)
-        values = tl.load(key_ptrs + NUM_KV_HEADS * HEAD_DIM, mask_kv, 0).to(q.dtype)
-        visible = offs_n[None, :] < seq_lens[:, None]
-        if WINDOW:
-            visible &= offs_n[None, :] >= (seq_lens - WINDOW)[:, None]
-        row_max, row_sum, acc = attend_tile(
-            q, keys, values, visible, HEAD_DIM**-0.5, row_max, row_sum, acc
-        )
-
-    out = acc / row_sum[:, None]
-    out_ptrs = out_ptr + ((rows * NUM_KV_HEADS * GROUP_SIZE + heads) * HEAD_DIM)[:, None] + offs_d
-    if item.num_splits == 1:
-        tl.store(out_ptrs, out, mask_q[:, None] & mask_d)
-    elif partials_ptr is not None:
-        stride_split = NUM_KV_HEADS * MAX_BLOCK_Q
-        first_indices = first_partial * stride_split + kv_head * MAX_BLOCK_Q + offs_q
-        indices = first_indices + item.split * stride_split
-        tl.store(partials_ptr + indices[:, None] * BLOCK_D + offs_d, out, mask_q[:, None])
-        tl.store(lse_ptr + indices, row_max + tl.log(row_sum), mask_q)
-        tl.debug_barrier()  # one thread announces the stores of all
-        counter_ptr = counters_ptr + first_partial * NUM_KV_HEADS + kv_head
-        if tl.atomic_add(counter_ptr, 1) == item.num_splits - 1:
-            tl.store(counter_ptr, 0)
-            merged = _merge_splits(
-                partials_ptr, lse_ptr, first_indices, stride_split, item.num_splits, mask_q, BLOCK_D
-            )
-            tl.store(out_ptrs, merged, mask_q[:, None] & mask_d)
+    """Without a work list, each row has `max_splits` items. It uses only those that get keys."""
+    row = index % num_rows
+    request = tl.load(request_indices_ptr + row)
+    seq_len = tl.load(positions_ptr + row).to(tl.int32) + 1
+    num_keys = tl.minimum(seq_len, WINDOW) if WINDOW else seq_len
+    num_splits = tl.minimum(tl.cdiv(num_keys, BLOCK_N), max_splits)
+    return Item(row, tl.full((), 1, tl.int32), request, seq_len, index // num_rows, num_splits)
 
 
 @triton.jit(
@@ -194,54 +137,89 @@ def grouped_query_kernel(
     NUM_KV_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # query heads for each KV head
     HEAD_DIM: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    BLOCK_QS: tl.constexpr,  # these are tuples: for one row, and with a work list, for more
-    BLOCK_NS: tl.constexpr,
-    STAGE_COUNTS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ):
-    """Grid (KV heads, programs that take the items in turn)."""
+    """Grid (KV heads, programs that take the items in turn).
+
+    An item's queries of one KV head share each tile of BLOCK_N keys, so it is read once for all of
+    them. The first split also takes the attention sink, and the last to end merges them all.
+    """
+    kv_head = tl.program_id(0)
+    offs_q = tl.arange(0, BLOCK_Q)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    mask_d = offs_d < HEAD_DIM
+    heads = kv_head * GROUP_SIZE + offs_q % GROUP_SIZE
+
     pdl_wait()
     num_items = tl.num_programs(1) if items_ptr is None else tl.load(num_items_ptr)
+    # Hoisting out of this loop would cost registers, and most programs take one item.
     for index in tl.range(tl.program_id(1), num_items, tl.num_programs(1), disable_licm=True):
         if items_ptr is None:
-            row = index % num_rows
-            request = tl.load(request_indices_ptr + row)
-            seq_len = tl.load(positions_ptr + row).to(tl.int32) + 1
-            num_keys = tl.minimum(seq_len, WINDOW) if WINDOW else seq_len
-            num_splits = tl.minimum(tl.cdiv(num_keys, BLOCK_NS[0]), max_splits)
-            item = Item(row, 1, request, seq_len, index // num_rows, num_splits)
-            first_partial = row * max_splits
+            item = _item_of_row(
+                index, request_indices_ptr, positions_ptr, num_rows, max_splits, WINDOW, BLOCK_N
+            )
+            first_partial = item.first_row * max_splits
         else:
             item = load_item(items_ptr, index)
             first_partial = index - item.split
 
-        for i in tl.static_range(len(BLOCK_QS)):
-            suits_item = item.num_rows > 1 if i else item.num_rows == 1
-            if suits_item & (item.split < item.num_splits):
-                _attend_item(
-                    item,
-                    first_partial,
-                    q_ptr,
-                    stride_q,
-                    attn_sink_ptr,
-                    out_ptr,
-                    cache_ptr,
-                    pages_ptr,
-                    max_pages,
-                    partials_ptr,
-                    lse_ptr,
-                    counters_ptr,
-                    WINDOW,
-                    PAGE_SIZE,
-                    NUM_KV_HEADS,
-                    GROUP_SIZE,
-                    HEAD_DIM,
-                    BLOCK_D,
-                    BLOCK_QS[len(BLOCK_QS) - 1],
-                    BLOCK_QS[i],
-                    BLOCK_NS[i],
-                    STAGE_COUNTS[i],
+        if item.split < item.num_splits:
+            mask_q = offs_q < item.num_rows * GROUP_SIZE
+            rows = item.first_row.to(tl.int64) + offs_q // GROUP_SIZE
+            first_seq_len = item.seq_len - item.num_rows + 1
+            seq_lens = first_seq_len + offs_q // GROUP_SIZE
+            q_ptrs = q_ptr + (rows * stride_q + heads * HEAD_DIM)[:, None] + offs_d
+            q = tl.load(q_ptrs, mask_q[:, None] & mask_d, 0)
+
+            # Key tiles start at multiples of BLOCK_N, so that a row's sums do not depend on its
+            # neighbours. But a row by itself starts at its window, which saves it a tile.
+            first_key = tl.maximum(first_seq_len - WINDOW, 0) if WINDOW else 0
+            origin = first_key if item.num_rows == 1 else first_key // BLOCK_N * BLOCK_N
+            num_tiles = tl.cdiv(item.seq_len - origin, BLOCK_N)
+            start = origin + num_tiles * item.split // item.num_splits * BLOCK_N
+            end = origin + num_tiles * (item.split + 1) // item.num_splits * BLOCK_N
+
+            row_max = tl.full((BLOCK_Q,), NO_SCORE, tl.float32)
+            if attn_sink_ptr is not None:
+                row_max = load_sink(attn_sink_ptr, heads, item.split == 0)
+            row_sum = initial_row_sum(row_max)
+            acc = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+            for tile_start in range(start, end, BLOCK_N):
+                offs_n = tile_start + tl.arange(0, BLOCK_N)
+                is_read = (offs_n >= first_key) & (offs_n < item.seq_len)
+                slots = find_slots(
+                    offs_n, is_read, pages_ptr, max_pages, item.request, PAGE_SIZE, PAGE_SIZE
                 )
+                key_indices = slots.to(tl.int64)[:, None] * 2 * NUM_KV_HEADS + kv_head
+                key_ptrs = cache_ptr + key_indices * HEAD_DIM + offs_d
+                mask_kv = (slots[:, None] >= 0) & mask_d
+                keys = tl.load(key_ptrs, mask_kv, 0).to(q.dtype)
+                values = tl.load(key_ptrs + NUM_KV_HEADS * HEAD_DIM, mask_kv, 0).to(q.dtype)
+                visible = offs_n[None, :] < seq_lens[:, None]
+                if WINDOW:
+                    visible &= offs_n[None, :] >= (seq_lens - WINDOW)[:, None]
+                row_max, row_sum, acc = attend_tile(
+                    q, keys, values, visible, HEAD_DIM**-0.5, row_max, row_sum, acc
+                )
+
+            out = acc / row_sum[:, None]
+            out_heads = rows * NUM_KV_HEADS * GROUP_SIZE + heads
+            out_ptrs = out_ptr + out_heads[:, None] * HEAD_DIM + offs_d
+            if item.num_splits == 1:
+                tl.store(out_ptrs, out, mask_q[:, None] & mask_d)
+            elif partials_ptr is not None:
+                unit = first_partial * NUM_KV_HEADS + kv_head
+                indices = unit * BLOCK_Q + offs_q
+                stride = NUM_KV_HEADS * BLOCK_Q
+                lse = row_max + tl.log(row_sum)
+                _store_split(partials_ptr, lse_ptr, indices + item.split * stride, out, lse, mask_q)
+                if _arrives_last(counters_ptr + unit, item.num_splits):
+                    merged = _merge_splits(
+                        partials_ptr, lse_ptr, indices, stride, item.num_splits, mask_q, BLOCK_D
+                    )
+                    tl.store(out_ptrs, merged, mask_q[:, None] & mask_d)
 
 
 def _shared_bytes(tiling: Tiling, block_d: int, q_bytes: int, kv_bytes: int) -> int:
@@ -283,28 +261,28 @@ def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, is_listed: bool) -> T
     group_size = num_heads // num_kv_heads
     block_d = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
     sizes = (group_size, block_d, q.element_size(), kv.cache.element_size())
-    tilings = [_fit_tiling(ROW_TILING, *sizes)]
 
     work = None
     max_splits = 1
     if is_listed:
-        tilings.append(_fit_tiling(WIDE_WINDOW_TILING if kv.window else WIDE_TILING, *sizes))
-        tile_rows = tilings[1].block_q // group_size
+        tiling = _fit_tiling(LISTED_WINDOW_TILING if kv.window else LISTED_TILING, *sizes)
+        tile_rows = tiling.block_q // group_size
         work = plan_work(kv, tile_rows)
         max_split_items = work.max_split_items
         # One for each item of a prefill. Decodes have more items, and programs then take several.
         num_programs = min(cdiv(num_rows, tile_rows) + max_split_items, MAX_GRID_Y)
         may_split = not kv.window or kv.window >= 2 * MIN_SPLIT_KEYS
     else:
+        tiling = _fit_tiling(ROW_TILING, *sizes)
         splits_to_fill_gpu = 2 * PROGRAMS_TO_FILL_GPU // (next_power_of_2(num_rows) * num_kv_heads)
-        num_key_tiles = cdiv(kv.window, tilings[0].block_n) if kv.window else MAX_SPLITS.value
+        num_key_tiles = cdiv(kv.window, tiling.block_n) if kv.window else MAX_SPLITS.value
         max_splits = max(1, min(splits_to_fill_gpu, num_key_tiles, MAX_SPLITS.value))
         num_programs = max_split_items = num_rows * max_splits
         may_split = max_splits > 1
 
     partials = lse = counters = None
     if may_split:
-        shape = (max_split_items, num_kv_heads, tilings[-1].block_q)
+        shape = (max_split_items, num_kv_heads, tiling.block_q)
         partials = q.new_empty(*shape, block_d, dtype=torch.float32)
         lse = partials.new_empty(shape)
         counters = arrival_counters(q.device, next_power_of_2(max_split_items * num_kv_heads))
@@ -333,11 +311,10 @@ def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, is_listed: bool) -> T
         NUM_KV_HEADS=num_kv_heads,
         GROUP_SIZE=group_size,
         HEAD_DIM=head_dim,
+        BLOCK_Q=tiling.block_q,
         BLOCK_D=block_d,
-        BLOCK_QS=tuple(tiling.block_q for tiling in tilings),
-        BLOCK_NS=tuple(tiling.block_n for tiling in tilings),
-        STAGE_COUNTS=tuple(tiling.num_stages for tiling in tilings),
-        num_stages=1,
+        BLOCK_N=tiling.block_n,
+        num_stages=tiling.num_stages,
     )
     return out
 
@@ -347,7 +324,7 @@ def grouped_query(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
 
     That is safe because a GEMM makes q, and lets no kernel start until all earlier ones have ended.
     """
-    is_listed = len(q) > (MAX_UNLISTED_WINDOW_ROWS if kv.window else MAX_UNLISTED_ROWS)
+    is_listed = len(q) > MAX_UNLISTED_ROWS
     cuda_kernel = cuda_listed if is_listed else cuda_decode
     if cuda_kernel.supports(q, kv):
         return cuda_kernel.run(q, kv, attn_sink)

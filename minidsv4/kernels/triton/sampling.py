@@ -93,6 +93,7 @@ def gumbel_sample(logits: Tensor, temperature: Tensor, seeds: Tensor, positions:
 def sample_next_tokens(
     logits: Tensor, temperature: Tensor, seeds: Tensor, request_indices: Tensor, positions: Tensor
 ) -> Tensor:
+    request_indices = request_indices.contiguous()
     return _sample(logits, temperature, seeds, request_indices, positions, position_offset=1)
 
 

@@ -22,7 +22,7 @@ from minidsv4.kernels.triton.launch import launch, pdl_wait
 
 ITEM_SIZE = tl.constexpr(8)  # an `Item`'s fields, and padding
 MAX_SPLITS = tl.constexpr(16)  # one program merges them all
-MIN_SPLIT_KEYS = 512  # fewer take less time than the merge
+MIN_SPLIT_KEYS = 1024  # with fewer, the merge costs more than the split saves
 UNITS_PER_SM = 8  # items times KV heads, in a step that is split; the last leave some SMs idle
 
 
