@@ -81,6 +81,7 @@ class KVIndexTranslator:
         ring_size: int,
     ) -> dict[int, CompressionGroups]:
         state_slots = _write_slots(positions, self.state_table(request_indices, ring_size))
+        state_slots = state_slots.long()  # or each layer's scatter would convert them
         if len(state_slots) > ring_size:
             # Rows of one page that lie `ring_size` apart share a slot, and a scatter to equal
             # indices has no order. So the earlier row writes to the sink.

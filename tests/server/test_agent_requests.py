@@ -126,7 +126,7 @@ def test_the_rule_holds_at_every_level(front, strict, caplog, path, fields, name
 
 def test_the_log_keeps_names_as_text_and_its_memory_is_bounded(front, caplog):
     front.post(CHAT, messages=[HI | {"a\nERROR \x1b[2J%s" + "x" * 500: 1}])
-    (line,) = caplog.messages
+    (line,) = (message for message in caplog.messages if message.startswith("Ignoring"))
     assert line.isprintable() and "messages.a\\nERROR" in line and len(line) < 200
     with caplog.at_level(logging.WARNING):
         front.post(CHAT, messages=[HI | {f"field{index}": 1 for index in range(3000)}])

@@ -74,19 +74,20 @@ def _dense_tiling(expected_rows: float, n: int) -> Tiling:
 
 
 @functools.cache
-def _routed_tiling(expected_rows: float, n: int, row_boxes: int, max_pairs: int) -> Tiling:
+def _routed_tiling(expected_rows: float, n: int, max_pairs: int) -> Tiling:
     if expected_rows <= 0.25:
         # Nearly every pair has an expert to itself, so the number of tiles is known. Take the
-        # largest block_n that keeps most SMs busy.
+        # largest block_n that keeps most SMs busy, or somewhat fewer if one wave then does it all.
         for block_n, boxes_per_stage in ((128, 2), (64, 4)):
-            if _persistent_grid(max_pairs * n // block_n) >= 0.8 * current_gpu().num_sms:
+            num_tiles = max_pairs * n // block_n
+            num_ctas = _persistent_grid(num_tiles)
+            min_share = 2 / 3 if num_ctas == num_tiles else 0.8
+            if num_ctas >= min_share * current_gpu().num_sms:
                 return Tiling(block_m=8, block_n=block_n, boxes_per_stage=boxes_per_stage)
         return Tiling(block_m=8, block_n=32, boxes_per_stage=8)
     if expected_rows > 2:
         return Tiling(block_m=16, block_n=128, boxes_per_stage=2)
-    if row_boxes % 4 == 0:
-        return Tiling(block_m=8, block_n=64, boxes_per_stage=4)
-    return Tiling(block_m=8, block_n=128, boxes_per_stage=2)
+    return Tiling(block_m=8, block_n=64, boxes_per_stage=4)
 
 
 def run(gemm: Gemm, out: Tensor) -> None:
@@ -109,7 +110,7 @@ def run(gemm: Gemm, out: Tensor) -> None:
         num_tokens, topk = routes.topk_weights.shape
         max_tokens = next_power_of_2(num_tokens)
         max_m = max_tokens * m // num_tokens
-        tiling = _routed_tiling(gemm.expected_rows, n, row_boxes, max_tokens * topk)
+        tiling = _routed_tiling(gemm.expected_rows, n, max_tokens * topk)
         routes_ready_at_launch = gemm.routing.gemms_since_routing > 0
     else:
         counts = None
