@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers.checkpoints import IDS, random_tokens
-from helpers.engines import Target, capture, engine_with, pool_bytes
+from helpers.engines import Target, capture, engine_with, evict_windows, pool_bytes
 from helpers.jobs import Job, run
 from helpers.oracles import assert_near_plain
 
@@ -49,6 +49,15 @@ def engine(request, pool):
 def test_answers_stay_near_the_plain_run(engine, graphs):
     with mock.patch.object(engine.runner, "use_graphs", graphs):
         assert_near_plain(engine, *JOBS)
+
+
+def test_a_hit_rebuilds_its_windows(engine):
+    """A rebuild's first rows see positions that have no page."""
+    history = random_tokens(100, 7)
+    run(engine, Job(history, 1))
+    evict_windows(engine)
+    (result,) = assert_near_plain(engine, Job(history + IDS[:3], 30))
+    assert result.cached_tokens > 0
 
 
 def test_a_capture_amid_live_requests_writes_only_to_the_sink(engine):
