@@ -69,7 +69,9 @@ class EngineOptions(BaseModel):
         ge=1,
         description="verify this many proposals per request, in place of the adaptive row budget",
     )
-    attention_backend: str = Field("auto", description="auto, torch, triton or flashinfer")
+    attention_backend: str = Field(
+        "auto", description="auto, torch, triton, flashinfer, flashattention or trtllm_mha"
+    )
 
     # Capacity. A limit that is None is fitted to the model and the memory.
     max_model_len: TokenCount | None = Field(
