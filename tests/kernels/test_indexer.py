@@ -137,6 +137,9 @@ def test_topk_entries_are_valid_and_stable_under_ties(num_columns, k):
     assert actual[1].tolist() == actual[2].tolist() == list(range(k))
     with use_kernels():
         assert torch.equal(topk_of(scores[3:4], counts[3:4], k), actual[3:4])
+        if DEVICE == "cuda":  # with many rows, the CUDA kernel cuts them into other groups
+            many = topk_of(scores.repeat(7, 1), counts.repeat(7), k)
+            assert torch.equal(many, actual.repeat(7, 1))
 
 
 def test_block_scores():

@@ -78,7 +78,7 @@ def test_index_scores():
         page_table = last_page_table(len(keys.data))
         counts = torch.full((ROWS,), ROWS, device=DEVICE)
         scores = randn(ROWS, 128)
-        index_scores(q, head_weights, keys, page_table, counts, None, scores, is_prefill=False)
+        index_scores(q, head_weights, keys, page_table, counts, 1, None, scores, is_prefill=False)
         return [scores]
 
     assert_pool_size_does_not_matter(results_with)

@@ -17,6 +17,7 @@ MAX_ROWS_PER_BLOCK = 256  # a thread for each
 MAX_PANELS = 4  # of 64 heads, which share their dequantised keys
 MIN_CTAS_PER_BLOCK = 33  # so that a few long rows among many short ones are spread out too
 CTAS_PER_SM = 2
+# A small step selects while a GEMM runs, whose CTAs leave only about 20 KiB of shared memory.
 MAX_DECODE_ROWS = 64
 
 
@@ -45,7 +46,6 @@ def run(
     num_columns = scores.shape[1]
     assert q.data.is_contiguous() and head_weights.is_contiguous() and scores.is_contiguous()
     assert num_columns % BLOCK_KEYS == 0
-    # With one panel, a CTA fits beside that of the GEMM which a decode step runs meanwhile.
     rows_share_keys = not candidates and (is_prefill or num_rows > MAX_DECODE_ROWS)
     kernel = runtime.load_kernel(
         "index_scores",

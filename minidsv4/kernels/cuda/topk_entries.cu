@@ -5,7 +5,8 @@
 // *groups* of neighbouring columns, in a single pass: the K best scores all lie in the K groups
 // with the best maxima, and only those are read again.
 //
-// The launcher defines K, and CANDIDATE_BLOCK, which is the entries in a block of candidates or 0.
+// The launcher defines K, MAX_GROUPS, and CANDIDATE_BLOCK, which is the entries in a block of
+// candidates or 0.
 
 #include "ptx.cuh"
 
@@ -17,9 +18,9 @@ constexpr int DIGIT_BITS = 10;
 constexpr int NUM_BINS = 1 << DIGIT_BITS;
 static_assert(NUM_BINS == TILE);
 
-// With so many, a CTA still fits beside that of the GEMM which a decode step runs meanwhile.
-constexpr int MAX_GROUPS = 3072;
-constexpr bool USES_GROUPS = 4 * K <= MAX_GROUPS;  // otherwise most of a row would be read again
+// Groups are no use if most of the row would be read again.
+constexpr bool USES_GROUPS = 4 * K <= MAX_GROUPS;
+constexpr int MAX_UNGROUPED = 12 * (K > 512 ? K : 512);
 
 // Scores are compared as *keys*: unsigned integers in the same order. The best K are the keys whose
 // bits from `shift` up exceed `prefix`, and the first `num_ties` in which they equal it.
@@ -193,7 +194,8 @@ DEVICE void select(SharedStorage& smem, const Items& items, Emit emit) {
 
 // Narrows a whole row down to its K best groups.
 DEVICE Scores select_groups(SharedStorage& smem, const Scores& scores) {
-  const int group_bits = 32 - __clz((scores.count - 1) / MAX_GROUPS);
+  // A group has at least the four columns that a thread loads.
+  const int group_bits = max(2, 32 - __clz((scores.count - 1) / MAX_GROUPS));
   for (int i = threadIdx.x; i < MAX_GROUPS / 4; i += NUM_THREADS) {
     smem.maxima[i] = {};
   }
@@ -252,9 +254,8 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 4) topk_entries(
     return;
   }
 
-  // A group must have at least the four columns that a thread loads.
   Scores items = {scores, count};
-  if (USES_GROUPS && count > 2 * MAX_GROUPS) {
+  if (USES_GROUPS && count > MAX_UNGROUPED) {
     items = select_groups(smem, items);
   }
   select(smem, items, [&](int place, int item) { out[place] = entry_at(items.column(item)); });

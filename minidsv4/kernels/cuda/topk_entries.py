@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from minidsv4.kernels.cuda import runtime
+from minidsv4.kernels.cuda.index_scores import MAX_DECODE_ROWS
 from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.indexer import Candidates
 
@@ -15,8 +16,12 @@ def run(scores: Tensor, counts: Tensor, candidates: Candidates | None, out: Tens
     """As `topk_entries` of ops/indexer.py."""
     assert out.is_contiguous()
     num_rows, k = out.shape
+    # With more groups, less of a long row is read twice. With fewer, a CTA takes less room.
     kernel = runtime.load_kernel(
-        "topk_entries", K=k, CANDIDATE_BLOCK=candidates.block_size if candidates else 0
+        "topk_entries",
+        K=k,
+        MAX_GROUPS=3072 if num_rows <= MAX_DECODE_ROWS else 8192,
+        CANDIDATE_BLOCK=candidates.block_size if candidates else 0,
     )
     args = (
         scores,
