@@ -34,7 +34,7 @@ NARROW = Variant("sparse_mla_narrow", block_heads=8, ctas_per_sm=2)
 
 # For each count of heads, up to how many rows the narrow kernel is the faster one. It dequantises a
 # row's entries anew for every 8 heads, so with many it wins only while SMs would be idle.
-MAX_NARROW_ROWS = {8: math.inf, 16: math.inf, 32: 16, 64: 4}
+MAX_NARROW_ROWS = {8: math.inf, 16: math.inf, 32: 8, 64: 2}
 
 
 def supports(q: Tensor, window: SparseKV, selected: SparseKV | None) -> bool:
