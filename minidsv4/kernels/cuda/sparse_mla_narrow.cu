@@ -9,6 +9,9 @@
 //   1. each warp dequantises its slice, and computes that slice's share of Sᵀ = K · Qᵀ;
 //   2. warp w adds up the shares of head w, and takes that head's step of the online softmax;
 //   3. each warp transposes its slice, and computes Oᵀ += Vᵀ · Pᵀ.
+// Phase 1 is bound by arithmetic and phase 3 by the transposes, so a tile's phase 3 is interleaved
+// with the next tile's phase 1, which takes over its registers.
+//
 // Every sum has a fixed order, so a row's result depends on the step only through the splits.
 
 #include "sparse_mla_common.cuh"
@@ -120,7 +123,7 @@ struct SharedStorage {
   u8 packed[2][BLOCK_KEYS * Fp8::STRIDE];
   int slots[2 * SLOT_TILES][BLOCK_KEYS];
   float score_shares[NUM_WARPS][BLOCK_HEADS][BLOCK_KEYS + 4];
-  bf16x2 p[BLOCK_HEADS][BLOCK_KEYS / 2 + 4];  // in the order (t, group of keys)
+  bf16x2 p[BLOCK_HEADS][BLOCK_KEYS / 2 + 8];  // of each 16 keys, a lane's two pairs are neighbours
   float rescale[BLOCK_HEADS];                 // the factor for O, before this tile is added
   float out_scale[BLOCK_HEADS];               // the factor for O at the end
 
@@ -206,37 +209,47 @@ struct Tiles {
 
 // Phase 1.
 
-template <class Format>
+// For each 16 keys, this calls `release(group)` before it overwrites kv[group] and kv[group + 1].
+template <class Format, class Release>
 DEVICE void dequantize_and_score(Fragment (&kv)[KEY_GROUPS], const Fragment& q, SharedStorage& smem,
-                                 int iteration, int warp, int quad, int t) {
-  // All loads come first, since the compiler would not move them past the stores.
-  Format packed[KEY_GROUPS];
-  PRAGMA_UNROLL
-  for (int group = 0; group < KEY_GROUPS; group++) {
-    const int key = 8 * group + quad;
-    const u8* entry = smem.packed_at(iteration) + key * Format::STRIDE;
-    const int misalignment = (u32)smem.slots_at(iteration)[key] * Format::SCALES % 4;
-    const u8* scales = entry + Format::BYTES + misalignment;
-    packed[group].load(entry, scales, warp * SLICE_CHANNELS + t * LANE_CHANNELS);
-  }
+                                 int iteration, int warp, int quad, int t, Release release) {
+  // A share is stored one turn late. The compiler moves no load past a store, so each turn would
+  // otherwise wait for the products of the turn before.
+  float s[KEY_GROUPS / 2][4] = {};
+  auto store_share = [&](int group) {
+    PRAGMA_UNROLL
+    for (int i = 0; i < 4; i++) {
+      smem.score_shares[warp][2 * t + i % 2][8 * (group + i / 2) + quad] = s[group / 2][i];
+    }
+  };
 
   PRAGMA_UNROLL
   for (int group = 0; group < KEY_GROUPS; group += 2) {
-    kv[group] = packed[group].dequantize();
-    kv[group + 1] = packed[group + 1].dequantize();
+    Format packed[2];
+    PRAGMA_UNROLL
+    for (int e = 0; e < 2; e++) {
+      const int key = 8 * (group + e) + quad;
+      const u8* entry = smem.packed_at(iteration) + key * Format::STRIDE;
+      const int misalignment = (u32)smem.slots_at(iteration)[key] * Format::SCALES % 4;
+      const u8* scales = entry + Format::BYTES + misalignment;
+      packed[e].load(entry, scales, warp * SLICE_CHANNELS + t * LANE_CHANNELS);
+    }
+    release(group);
+    kv[group] = packed[0].dequantize();
+    kv[group + 1] = packed[1].dequantize();
+
     const bf16x2* early = kv[group].pairs;
     const bf16x2* late = kv[group + 1].pairs;
-    float s[4] = {};
     PRAGMA_UNROLL
     for (int i = 0; i < LANE_PAIRS; i += 2) {
-      mma_m16n8k16_bf16(s, early[i], late[i], early[i + 1], late[i + 1], q.pairs[i],
+      mma_m16n8k16_bf16(s[group / 2], early[i], late[i], early[i + 1], late[i + 1], q.pairs[i],
                         q.pairs[i + 1]);
     }
-    PRAGMA_UNROLL
-    for (int i = 0; i < 4; i++) {
-      smem.score_shares[warp][2 * t + i % 2][8 * (group + i / 2) + quad] = s[i];
+    if (group > 0) {
+      store_share(group - 2);
     }
   }
+  store_share(KEY_GROUPS - 2);
 }
 
 // Phase 2: the online softmax of a warp's head. A lane has keys 2 * lane and 2 * lane + 1.
@@ -272,7 +285,7 @@ struct OnlineSoftmax {
     const bf16x2 p = cvt_bf16x2(exp2f(s.x - reference), exp2f(s.y - reference));
     const float2 rounded = bf16x2_to_float2(p);
     sum = sum * rescale + (rounded.x + rounded.y);
-    smem.p[head][lane % 4 * KEY_GROUPS + lane / 4] = p;
+    smem.p[head][lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2] = p;
     smem.rescale[head] = rescale;
   }
 
@@ -303,22 +316,16 @@ struct Output {
     }
   }
 
-  DEVICE void accumulate(const Fragment (&kv)[KEY_GROUPS], const SharedStorage& smem, int quad,
-                         int t) {
-    const uint4* p_chunks = (const uint4*)(smem.p[quad] + t * KEY_GROUPS);
-    const uint4 low = p_chunks[0];
-    const uint4 high = p_chunks[1];
-    const bf16x2 p[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  // Adds 16 keys: this group and the next.
+  DEVICE void accumulate(const Fragment (&kv)[KEY_GROUPS], int group, const SharedStorage& smem,
+                         int quad, int t) {
+    const uint2 p = *(const uint2*)(smem.p[quad] + 4 * group + 2 * t);
     PRAGMA_UNROLL
-    for (int group = 0; group < KEY_GROUPS; group += 2) {
-      PRAGMA_UNROLL
-      for (int i = 0; i < LANE_PAIRS / 2; i++) {
-        const bf16x2* early = kv[group].pairs + 2 * i;
-        const bf16x2* late = kv[group + 1].pairs + 2 * i;
-        mma_m16n8k16_bf16(acc[i], movmatrix_trans(early[0]), movmatrix_trans(early[1]),
-                          movmatrix_trans(late[0]), movmatrix_trans(late[1]), p[group],
-                          p[group + 1]);
-      }
+    for (int i = 0; i < LANE_PAIRS / 2; i++) {
+      const bf16x2* early = kv[group].pairs + 2 * i;
+      const bf16x2* late = kv[group + 1].pairs + 2 * i;
+      mma_m16n8k16_bf16(acc[i], movmatrix_trans(early[0]), movmatrix_trans(early[1]),
+                        movmatrix_trans(late[0]), movmatrix_trans(late[1]), p.x, p.y);
     }
   }
 
@@ -389,28 +396,41 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 2)
   cp_async_wait_group<1>();
   __syncthreads();
 
-  for (int iteration = 0; tiles.exists(iteration); iteration++) {
-    Fragment kv[KEY_GROUPS];
+  Fragment kv[KEY_GROUPS];
+  auto score_tile = [&](int iteration, auto release) {
     if (tiles.is_fp4(iteration)) {
-      dequantize_and_score<Fp4>(kv, q_fragment, smem, iteration, warp, quad, t);
+      dequantize_and_score<Fp4>(kv, q_fragment, smem, iteration, warp, quad, t, release);
     } else if (V4_FORMAT && warp == NUM_WARPS - 1) {
-      dequantize_and_score<Tail>(kv, q_fragment, smem, iteration, warp, quad, t);
+      dequantize_and_score<Tail>(kv, q_fragment, smem, iteration, warp, quad, t, release);
     } else {
-      dequantize_and_score<Fp8>(kv, q_fragment, smem, iteration, warp, quad, t);
+      dequantize_and_score<Fp8>(kv, q_fragment, smem, iteration, warp, quad, t, release);
     }
-    __syncthreads();
+  };
+  auto accumulate = [&](int group) { o.accumulate(kv, group, smem, quad, t); };
 
-    // The tile is in registers now, so its buffer is free.
-    if (iteration % SLOT_TILES == 0) {
-      tiles.start_copying_slots(smem, iteration + SLOT_TILES, warp);
+  if (tiles.exists(0)) {
+    score_tile(0, [](int) {});
+    for (int iteration = 0;; iteration++) {
+      // After this barrier the tile is in registers, so its buffer is free.
+      __syncthreads();
+      if (iteration % SLOT_TILES == 0) {
+        tiles.start_copying_slots(smem, iteration + SLOT_TILES, warp);
+      }
+      tiles.start_copying_tile(smem, iteration + 2);
+      softmax.update(smem, iteration, warp, lane);
+      cp_async_wait_group<1>();  // for the next tile
+      __syncthreads();
+
+      o.scale(smem.rescale, t);
+      if (!tiles.exists(iteration + 1)) {
+        break;
+      }
+      score_tile(iteration + 1, accumulate);
     }
-    tiles.start_copying_tile(smem, iteration + 2);
-    softmax.update(smem, iteration, warp, lane);
-    cp_async_wait_group<1>();  // for the next tile
-    __syncthreads();
-
-    o.scale(smem.rescale, t);
-    o.accumulate(kv, smem, quad, t);
+    PRAGMA_UNROLL
+    for (int group = 0; group < KEY_GROUPS; group += 2) {
+      accumulate(group);
+    }
   }
 
   cp_async_wait_all();  // for slots that no tile needed
