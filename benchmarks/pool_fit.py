@@ -61,7 +61,7 @@ def num_fitting(kv_pool: str, max_requests: int, length: int) -> int:
 
 
 if __name__ == "__main__":
-    for max_requests in (128, 16384):
+    for max_requests in (512, 16384):
         for length in (128, 2048, 32768, 131072):
             static = num_fitting("static", max_requests, length)
             unified = num_fitting("unified", max_requests, length)

@@ -79,7 +79,12 @@ class EngineOptions(BaseModel):
         ge=2,
         description="most tokens of one request, output included; 32k is 32,000, and 32K 32,768",
     )
-    max_num_seqs: int | None = Field(None, ge=1, description="most requests running at once")
+    max_num_seqs: int | None = Field(
+        None,
+        ge=1,
+        description="most requests running at once "
+        "(default: 32 on a CPU; 512 on a GPU, or 128 for a model with a million-token context)",
+    )
     max_num_batched_tokens: TokenCount | None = Field(
         None, ge=1, description="most rows in one step"
     )

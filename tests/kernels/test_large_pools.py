@@ -4,7 +4,6 @@ import pytest
 import torch
 from kernel_helpers import BF16, DEVICE, RELEASE, assert_agree, load_backend, randn
 
-from minidsv4.attention import BACKENDS
 from minidsv4.batch import BatchShape
 from minidsv4.kernels.ops.attention import PagedKV, SparseKV, merge_splits
 from minidsv4.kernels.ops.indexer import index_scores
@@ -51,7 +50,7 @@ def assert_pool_size_does_not_matter(results_with):
         assert_agree(actual, expected)
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", ["torch", "triton", "flashinfer"])
 @pytest.mark.parametrize(
     "format", [WINDOW_FORMAT, COMPRESSED_FORMAT, V4_KV_FORMAT], ids=["window", "compressed", "v4"]
 )
@@ -84,7 +83,7 @@ def test_index_scores():
     assert_pool_size_does_not_matter(results_with)
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", ["torch", "triton", "flashinfer"])
 def test_grouped_query(name):
     def results_with(extra_bytes):
         page_bytes = ROWS * 2 * 3 * 64 * BF16.itemsize
