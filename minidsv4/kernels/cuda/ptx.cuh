@@ -143,6 +143,11 @@ DEVICE void cp_async_bulk(void* dst, const void* src, int num_bytes, u32 mbarrie
       : "memory");
 }
 
+// Only as far as the L2 cache.
+DEVICE void cp_async_bulk_prefetch_l2(const void* src, int num_bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(src), "r"(num_bytes));
+}
+
 // The box that starts at this column and row. It will be the first to leave the L2 cache.
 DEVICE void cp_async_bulk_tensor_2d_evict_first(void* dst, const TensorMap& map, int column,
                                                 int row, u32 mbarrier) {

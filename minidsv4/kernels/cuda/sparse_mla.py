@@ -85,7 +85,20 @@ def run(
         *_kv_args(selected),
         selected.lengths if selected else None,
     )
-    kernel.launch((num_rows * cdiv(num_heads, variant.block_heads), num_splits), args)
+    num_queries = num_rows * cdiv(num_heads, variant.block_heads)
+    if variant == NARROW:
+        kernel.launch((num_queries, num_splits), args)
+        return
+
+    # The wide kernel is persistent, and loads q with TMA.
+    q_map = runtime.tensor_map(
+        q.data_ptr(),
+        num_rows=num_rows * num_heads,
+        row_bytes=HEAD_DIM * q.element_size(),
+        box_rows=min(num_heads, variant.block_heads),
+    )
+    num_ctas = min(num_queries, current_gpu().num_sms)
+    kernel.launch((num_ctas, num_splits), (q_map, num_rows, *args))
 
 
 def _kv_args(kv: SparseKV | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, int]:
