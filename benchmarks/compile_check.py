@@ -174,7 +174,7 @@ class Recorder:
             mock.patch.object(TensorParallelGroup, "all_gather_columns", all_gather_columns),
             mock.patch.object(JITFunction, "run", run),
             mock.patch.object(runtime, "load_kernel", self.load_cuda),
-            mock.patch.object(runtime, "tensor_map", lambda *shape: None),
+            mock.patch.object(runtime, "tensor_map", lambda *args, **kwargs: None),
             mock.patch.object(dispatch, "uses_kernel", lambda first_argument: True),
             mock.patch.object(loading, "TorchBackend", TritonBackend),
             mock.patch.object(warmup, "ProgressBar", lambda sizes, **_: sizes),

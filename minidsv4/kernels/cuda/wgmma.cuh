@@ -109,11 +109,3 @@ DEVICE void wgmma_m64n128k16_bf16_ss_transposed_b(float* acc, i64 a, i64 b) {
       : ACC_32(0), ACC_32(32)
       : "l"(a), "l"(b));
 }
-
-DEVICE void wgmma_m64n256k16_bf16_ss_transposed_b(float* acc, i64 a, i64 b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16"
-      " {" OPERANDS_128 "}, %128, %129, 1, 1, 1, 0, 1;"
-      : ACC_128
-      : "l"(a), "l"(b));
-}
