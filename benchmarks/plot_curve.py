@@ -1,6 +1,6 @@
 """Draws throughput against the speed of each request.
 
-minidsv4 bench --cases curve | python benchmarks/plot_curve.py docs/throughput.png
+minidsv4 bench --cases curve | python benchmarks/plot_curve.py curve.png
 """
 
 import re
