@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import gc
 import json
 import logging
-import platform
 import resource
 import signal
 import socket
@@ -27,6 +25,7 @@ from minidsv4.errors import StartupError
 from minidsv4.server.app import create_app, with_middleware
 from minidsv4.server.connections import DeadlineProtocol
 from minidsv4.server.engine_client import EngineClient
+from minidsv4.server.heap import release_freed_memory_forever
 from minidsv4.server.loading_gate import LoadingGate
 from minidsv4.server.metrics import Metrics
 from minidsv4.server.options import ServerOptions
@@ -41,7 +40,6 @@ ERROR_DELIVERY_SECONDS = 2
 # Longer than clients and proxies keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
 LOADING_LOG_SECONDS = 30
-M_MMAP_THRESHOLD = -3  # from <malloc.h>
 
 
 class HttpServer(uvicorn.Server):
@@ -70,7 +68,6 @@ def run_server(engine_options: EngineOptions, options: ServerOptions) -> int:
     engine_options = engine_options.pinned()
     config = checked_config(engine_options)
     _raise_descriptor_limit()
-    _return_large_buffers_when_freed()
     with (
         _open_listener(options) as listener,
         contextlib.closing(EngineClient(options, engine_options)) as client,
@@ -83,12 +80,6 @@ def _raise_descriptor_limit() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS reports an infinite limit, and refuses it.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-
-
-def _return_large_buffers_when_freed() -> None:
-    """Once glibc has seen a large body, it would keep such buffers for good, for each thread."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _open_listener(options: ServerOptions) -> socket.socket:
@@ -143,6 +134,7 @@ async def _start_and_serve(
     # Serving.
     output_task = asyncio.create_task(client.run_output_loop())
     logging_task = asyncio.create_task(metrics.log_load_forever())
+    heap_task = asyncio.create_task(release_freed_memory_forever())
     log.info("Serving %s at %s", served_model.name, url)
     await _wait_for_any(http_task, output_task, first_signal)
 
@@ -159,6 +151,7 @@ async def _start_and_serve(
     client.fail("the server is shutting down")
     await asyncio.wait([http_task], timeout=ERROR_DELIVERY_SECONDS)
     logging_task.cancel()
+    heap_task.cancel()
     if failed:
         return 1
     await client.announce_shutdown()
