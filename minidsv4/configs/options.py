@@ -72,6 +72,9 @@ class EngineOptions(BaseModel):
     attention_backend: str = Field(
         "auto", description="auto, torch, triton, flashinfer, flashattention or trtllm_mha"
     )
+    batch_invariant: bool = Field(
+        False, description="give a request the same bits, whatever else runs; needs a GPU"
+    )
 
     # Capacity. A limit that is None is fitted to the model and the memory.
     max_model_len: TokenCount | None = Field(

@@ -30,6 +30,7 @@ from minidsv4.engine.trace import Trace
 from minidsv4.engine.tracing import tracing
 from minidsv4.engine.transfer import Download
 from minidsv4.errors import RequestError
+from minidsv4.kernels.invariance import batch_invariant_mode
 from minidsv4.mem_cache.manager import KVCacheManager
 from minidsv4.model.layers.moe import MoE
 
@@ -63,15 +64,16 @@ class Engine:
         device = choose_device(options)
         self.options = options = with_device_defaults(options, device)
         self.tp = tp or join_ranks(options, device)
-        self.runner, capacity = build_runner(options, self.config, device, self.tp)
+        with batch_invariant_mode(options.batch_invariant):
+            self.runner, capacity = build_runner(options, self.config, device, self.tp)
+            self.budget = create_budget(options, self.runner, capacity)
+            step_limit = create_step_limit(options, self.runner, capacity)
         self.model = self.runner.stages.model
         self.pool = self.runner.stages.pool
         self.limits = Limits(self.config.vocab_size, capacity.max_model_len)
 
         self.max_requests = capacity.max_requests
         self.cache = KVCacheManager(self.pool, capacity.max_requests, options.enable_prefix_caching)
-        self.budget = create_budget(options, self.runner, capacity)
-        step_limit = create_step_limit(options, self.runner, capacity)
         self.scheduler = Scheduler(self.cache, capacity.max_rows, self.budget, step_limit)
 
         self.requests: dict[int, Request] = {}
@@ -161,7 +163,7 @@ class Engine:
         step = self.scheduler.schedule()
         if step is None:
             return self._collect()
-        with tracing(self.runner.stages, step):
+        with batch_invariant_mode(self.options.batch_invariant), tracing(self.runner.stages, step):
             forward = self.runner.forward(step)
             self.scheduler.publish(step)
             # This comes before sampling, because a grammar's mask depends on the previous token.

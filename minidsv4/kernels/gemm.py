@@ -20,6 +20,7 @@ class Routing:
     # those have ended. So routes that were made before another GEMM are complete at launch, and the
     # kernel can prefetch their experts' weights before it waits.
     gemms_since_routing: int
+    slots: Tensor | None = None  # as in `ExpertWeights`
 
 
 @dataclass(slots=True)

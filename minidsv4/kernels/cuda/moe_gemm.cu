@@ -279,9 +279,9 @@ DEVICE void load_stage(SharedStorage& smem, int iteration, const CopySources& sr
 
 DEVICE void producer(SharedStorage& smem, const TileScheduler& scheduler, const u8* weight,
                      const u8* scales, const u8* max_scales, int n, int k, const u8* x,
-                     const float* x_scales, int capacity, const int* pairs, int thread) {
+                     const float* x_scales, int capacity, const int* pairs, const int* slots, int thread) {
   scheduler.for_each_tile([&](RowTile tile, int first_n, TileInfo& info, int iteration) {
-    const i64 first_row = (i64)tile.expert * n + first_n;
+    const i64 first_row = (i64)(slots ? slots[tile.expert] : tile.expert) * n + first_n;
     const int* tile_pairs = pairs + (i64)tile.expert * capacity + tile.first_row;
     // Rows past the tile's end repeat its last.
     auto pair_of = [&](int row) { return tile_pairs[min(row, tile.num_rows - 1)]; };
@@ -352,7 +352,8 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) moe_gemm(
     float up_shift,
     const int* counts,  // [num_experts] the pairs that each has
     int num_experts,
-    const int* pairs  // [num_experts, capacity] those pairs, each a row of out
+    const int* pairs,  // [num_experts, capacity] those pairs, each a row of out
+    const int* slots
 ) {
   extern __shared__ __align__(1024) u8 shared_memory[];
   SharedStorage& smem = *(SharedStorage*)shared_memory;
@@ -380,6 +381,6 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) moe_gemm(
   } else {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     producer(smem, scheduler, weight, scales, max_scales, n, k, x, x_scales, capacity, pairs,
-             thread);
+             slots, thread);
   }
 }

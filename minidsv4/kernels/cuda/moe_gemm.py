@@ -47,6 +47,7 @@ def run(gemm: Gemm, x_fp8: Tensor, x_scale: Tensor, out: Tensor) -> None:
         routes.counts,
         num_experts,
         routes.pairs,
+        gemm.routing.slots,
     )
     max_tiles = max_row_tiles(num_pairs, num_experts, BLOCK_M)
     kernel.launch((current_gpu().num_sms, 1), args, max_tiles)

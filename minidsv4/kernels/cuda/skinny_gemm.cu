@@ -122,6 +122,7 @@ struct TileScheduler {
   int num_tiles;
   const RowTile* row_tiles;
   const int* pairs;
+  const int* slots;
 
   // Calls visit(row tile, first weight row) for each of this CTA's tiles.
   template <class Visitor>
@@ -180,7 +181,7 @@ DEVICE void weight_producer(SharedStorage& smem, const TileScheduler& scheduler,
                             const TensorMap& weight, const u8* scales, int n, int lane) {
   int iteration = 0;
   scheduler.for_each_tile([&](RowTile tile, int first_n) {
-    const int first_row = tile.expert * n + first_n;
+    const int first_row = (scheduler.slots ? scheduler.slots[tile.expert] : tile.expert) * n + first_n;
     const u8* lane_scales = scales + ((i64)first_row + lane) * k.num_steps * CHUNKS_PER_STEP;
     PRAGMA_NO_UNROLL
     for (int first_box = 0; first_box < k.num_boxes; first_box += BOXES_PER_STAGE) {
@@ -446,6 +447,7 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
     const int* counts,  // [num_experts] the pairs that each has; null without routing
     int num_experts,
     const int* pairs,  // [num_experts, m] those pairs, each a row of out; null without routing
+    const int* slots,
     int pairs_per_x_row,
     int routes_ready_at_launch  // whether counts and pairs may be read before griddepcontrol.wait
 ) {
@@ -478,7 +480,7 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
   __syncthreads();
 
   const int num_m_tiles = IS_ROUTED ? smem.num_row_tiles : (m + BLOCK_M - 1) / BLOCK_M;
-  const TileScheduler scheduler = {m, num_n_tiles, num_n_tiles * num_m_tiles, row_tiles, pairs};
+  const TileScheduler scheduler = {m, num_n_tiles, num_n_tiles * num_m_tiles, row_tiles, pairs, slots};
   if (warp == WEIGHT_PRODUCER_WARP) {
     weight_producer(smem, scheduler, k, weight, scales, n, lane);
   } else if (warp >= FIRST_X_PRODUCER_WARP) {

@@ -134,7 +134,9 @@ def run(gemm: Gemm, out: Tensor) -> None:
     max_tiles = max_row_tiles(num_out_rows, num_experts, tiling.block_m)
     num_ctas = _persistent_grid(max_tiles * n // tiling.block_n)
     args = (
-        runtime.tensor_map(weight.data.data_ptr(), num_experts * n, row_bytes, tiling.block_n),
+        runtime.tensor_map(
+            weight.data.data_ptr(), weight.data.shape[:-1].numel(), row_bytes, tiling.block_n
+        ),
         weight.scale,
         gemm.bias,
         n,
@@ -148,6 +150,7 @@ def run(gemm: Gemm, out: Tensor) -> None:
         counts,
         num_experts,
         pairs,
+        gemm.routing.slots if gemm.routing else None,
         num_out_rows // num_x_rows,  # pairs_per_x_row
         int(routes_ready_at_launch),
     )

@@ -51,6 +51,9 @@ class ExpertWeights:
     down: QuantizedTensor  # [hidden, intermediate]
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    # int32 [experts]: each one's index in `gate_up` and `down`, if those are a cache. The biases
+    # are always in the experts' order.
+    slots: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -117,8 +120,12 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
     )
 
 
-def _expert_linear(x: Tensor, stack: QuantizedTensor, biases: Tensor | None, expert: int) -> Tensor:
-    if stack.nbytes <= SMALL_WEIGHT_BYTES:
+def _expert_linear(
+    x: Tensor, stack: QuantizedTensor, biases: Tensor | None, expert: int, slots: Tensor | None
+) -> Tensor:
+    if slots is not None:  # a cache changes, so it must not be remembered
+        weight = stack[int(slots[expert])].dequantize()
+    elif stack.nbytes <= SMALL_WEIGHT_BYTES:
         weight = dequantize_weight(stack)[expert]
     else:
         weight = stack[expert].dequantize()
@@ -145,7 +152,8 @@ def fused_experts(
             continue
         pairs = routes.pairs[expert, :count]
         inputs = x[pairs // topk].float()
-        gate_up = _expert_linear(inputs, routed.gate_up, routed.gate_up_bias, expert)
-        down = _expert_linear(swiglu(gate_up, activation), routed.down, routed.down_bias, expert)
+        gate_up = _expert_linear(inputs, routed.gate_up, routed.gate_up_bias, expert, routed.slots)
+        intermediate = swiglu(gate_up, activation)
+        down = _expert_linear(intermediate, routed.down, routed.down_bias, expert, routed.slots)
         routed_out[pairs] = down.to(x.dtype)
     return routed_out.view(num_rows, topk, -1)

@@ -197,6 +197,7 @@ def gemm_kernel(
     up_shift,
     counts_ptr,  # given, with the next, for routing
     pairs_ptr,
+    slots_ptr,  # may be given with routing
     N,  # weight rows of one group
     out_width,  # the channels that those give
     K,
@@ -241,7 +242,8 @@ def gemm_kernel(
         out_rows = tl.load(pairs_ptr + expert * M + out_rows).to(tl.int64)
     x_rows = out_rows // PAIRS_PER_ROW
     offs_n = tl.minimum(tile_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
-    weight_rows = (expert * NUM_GROUPS + group) * N + offs_n
+    slot = expert if slots_ptr is None else tl.load(slots_ptr + expert).to(tl.int64)
+    weight_rows = (slot * NUM_GROUPS + group) * N + offs_n
 
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     offs_k = tl.arange(0, BLOCK_K)
@@ -267,7 +269,7 @@ def gemm_kernel(
     if FORMAT.scales == "row":
         acc *= tl.load(weight_scale_ptr + weight_rows)[None, :]
     if bias_ptr is not None:
-        acc += tl.load(bias_ptr + weight_rows)[None, :]
+        acc += tl.load(bias_ptr + (expert * NUM_GROUPS + group) * N + offs_n)[None, :]
     if limit is not None:
         acc = swiglu_tile(acc, limit, alpha, up_shift)
 
@@ -319,6 +321,7 @@ def _run_triton_gemm(gemm: Gemm, out: Tensor, fp8_inputs: bool) -> None:
         up_shift=activation.up_shift if activation else None,
         counts_ptr=routes.counts if routes else None,
         pairs_ptr=routes.pairs if routes else None,
+        slots_ptr=gemm.routing.slots if gemm.routing else None,
         N=out_features // num_groups,
         out_width=out_width // num_groups,
         K=in_features,
