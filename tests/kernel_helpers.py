@@ -14,7 +14,7 @@ import torch
 
 from minidsv4.attention import BACKENDS
 from minidsv4.kernels import dispatch
-from minidsv4.kernels.ops.linear import prepare_weight
+from minidsv4.kernels.ops.linear import SwiGLU, prepare_weight
 from minidsv4.kernels.ops.moe import MoEOutput
 from minidsv4.kernels.ops.norm import RMSNorm
 from minidsv4.kernels.ops.paging import PageTable
@@ -62,7 +62,7 @@ def use_kernels(enabled=True):
 def without_cuda_kernels():
     """As for sizes that they do not take. For another GPU's path, set MINIDSV4_IMITATE_GPU."""
     with (
-        mock.patch("minidsv4.kernels.cuda.skinny_gemm.supports", return_value=False),
+        mock.patch("minidsv4.kernels.triton.gemm.has_cuda_kernels", return_value=False),
         mock.patch("minidsv4.kernels.cuda.sparse_mla.supports", return_value=False),
     ):
         yield
@@ -118,6 +118,30 @@ def fp4_weight(num_experts, out_features, in_features):
     exponent = 127 - round(math.log2(3 * in_features**0.5))  # so that outputs are about 1
     scale = randint(exponent - 2, exponent + 2, *shape, in_features // 32, dtype=torch.uint8)
     return QuantizedTensor(data, scale, MXFP4)
+
+
+@dataclass(frozen=True)
+class Projection:
+    out_features: int
+    in_features: int
+    groups: int = 1
+    activation: SwiGLU | None = None
+
+    def weight(self):
+        return fp8_weight(self.out_features, self.in_features, BF16)
+
+    def inputs(self, num_rows):
+        return randn(num_rows, self.groups, self.in_features, dtype=BF16).squeeze(1)
+
+
+PROJECTIONS = {
+    "wq_a_wkv": Projection(1792, 5120),
+    "wq_b": Projection(32768, 1280),
+    "wo_a": Projection(8192, 4096, groups=8),
+    "wo_b": Projection(5120, 8192),
+    "w1_w3": Projection(4608, 5120, activation=SwiGLU(2.0)),
+    "w2": Projection(5120, 2304),
+}
 
 
 def sublayer_output(kind, num_rows, width, dtype):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from minidsv4.kernels.ops.linear import SwiGLU
@@ -32,6 +33,7 @@ class Gemm:
     bias: Tensor | None = None  # [out], or [experts, out], in x's type
     activation: SwiGLU | None = None
     routing: Routing | None = None
+    out_dtype: torch.dtype | None = None  # float32, or by default x's type
 
     @property
     def expected_rows(self) -> float:

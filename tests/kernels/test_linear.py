@@ -1,10 +1,9 @@
-from dataclasses import dataclass
-
 import pytest
 from kernel_helpers import (
     BF16,
     F32,
     FP8_INPUTS_TOLERANCE,
+    PROJECTIONS,
     assert_agree,
     fp8_weight,
     gpu,
@@ -16,6 +15,7 @@ from kernel_helpers import (
 )
 
 from minidsv4.kernels.gpu import current_gpu
+from minidsv4.kernels.invariance import batch_invariant_mode
 from minidsv4.kernels.ops.linear import SwiGLU, linear, linear_float32, linear_unquantized, swiglu
 from minidsv4.kernels.ops.quantization import E4M3
 
@@ -23,28 +23,6 @@ from minidsv4.kernels.ops.quantization import E4M3
 FP8_SUMS_TOLERANCE = 0.01
 
 
-@dataclass(frozen=True)
-class Projection:
-    out_features: int
-    in_features: int
-    groups: int = 1
-    activation: SwiGLU | None = None
-
-    def weight(self):
-        return fp8_weight(self.out_features, self.in_features, BF16)
-
-    def inputs(self, num_rows):
-        return randn(num_rows, self.groups, self.in_features, dtype=BF16).squeeze(1)
-
-
-PROJECTIONS = {
-    "wq_a_wkv": Projection(1792, 5120),
-    "wq_b": Projection(32768, 1280),
-    "wo_a": Projection(8192, 4096, groups=8),
-    "wo_b": Projection(5120, 8192),
-    "w1_w3": Projection(4608, 5120, activation=SwiGLU(2.0)),
-    "w2": Projection(5120, 2304),
-}
 release_projections = pytest.mark.parametrize("projection", PROJECTIONS.values(), ids=PROJECTIONS)
 
 
@@ -59,29 +37,24 @@ def test_linear(num_rows, groups, activation):
 
 @pytest.mark.gpu
 @release_projections
-def test_linear_at_release_shapes(projection):
-    weight = projection.weight()
-    for num_rows in (1, 2, 6, 13, 32):
-        assert_agree(*run_both(linear, projection.inputs(num_rows), weight, projection.activation))
-
-
-@pytest.mark.gpu
-@release_projections
 def test_linear_without_cuda_kernels(projection):
     weight = projection.weight()
+    x = projection.inputs(6).to(E4M3).to(BF16)
     with without_cuda_kernels():
-        assert_agree(*run_both(linear, projection.inputs(6), weight, projection.activation))
+        error = worst_row_error(*run_both(linear, x, weight, projection.activation))
+    assert error < FP8_SUMS_TOLERANCE
 
 
 @pytest.mark.gpu
 @release_projections
-def test_linear_with_many_rows(projection):
+def test_linear_at_release_shapes(projection):
     weight = projection.weight()
     activation = projection.activation
     tolerance = FP8_INPUTS_TOLERANCE * (1.5 if activation else 1)
-    for num_rows in (50, 100, 300, 4200):
+    gpu = current_gpu()
+    for num_rows in (1, 2, 6, 13, 32, 50, 100, 300, 4200):
         x = projection.inputs(num_rows)
-        if not current_gpu().has_fp8:  # then the rows are not rounded
+        if not (gpu.is_hopper or (gpu.has_fp8 and num_rows > 32)):  # then x is not rounded
             assert_agree(*run_both(linear, x, weight, activation))
             continue
         assert overall_error(*run_both(linear, x, weight, activation)) < tolerance
@@ -91,9 +64,10 @@ def test_linear_with_many_rows(projection):
 
 @pytest.mark.parametrize("dtype", [F32, gpu(BF16)])
 @pytest.mark.parametrize("num_rows", [3, 70])
-def test_linear_float32(dtype, num_rows):
+@pytest.mark.parametrize("out_features", [40, 4102])
+def test_linear_float32(dtype, num_rows, out_features):
     x = randn(num_rows, 256, dtype=dtype)
-    assert_agree(*run_both(linear_float32, x, randn(40, 256, dtype=dtype)))
+    assert_agree(*run_both(linear_float32, x, randn(out_features, 256, dtype=dtype)))
 
 
 @pytest.mark.parametrize("dtype", [F32, gpu(BF16)])
@@ -108,6 +82,7 @@ def test_swiglu(dtype):
 def test_linear_unquantized(out_features, in_features, dtype):
     weight = (randn(out_features, in_features) / in_features**0.5).to(dtype)
     bias = randn(out_features, dtype=dtype)
-    for num_rows in (1, 5, 16, 32):
+    for num_rows in (1, 5, 16, 32, 50, 128, 300):
         x = randn(num_rows, in_features, dtype=dtype)
-        assert_agree(*run_both(linear_unquantized, x, weight, None if num_rows == 5 else bias))
+        with batch_invariant_mode(num_rows == 300 and x.is_cuda):
+            assert_agree(*run_both(linear_unquantized, x, weight, None if num_rows == 5 else bias))

@@ -108,7 +108,7 @@ def run_experts(
 
 
 def assert_agree_with_fp8_inputs(actual, expected):
-    if not current_gpu().is_hopper:  # only its CUDA kernel rounds the experts' inputs
+    if not current_gpu().is_hopper or expected.dtype == F32:  # only the CUDA kernels round
         assert_agree(actual, expected)
     assert overall_error(actual, expected) < 2 * FP8_INPUTS_TOLERANCE
     assert worst_row_error(actual, expected) < 0.08
@@ -134,25 +134,34 @@ def test_unquantized_experts_with_biases():
 )
 def test_experts_after_another_gemm(shape):
     actual, expected = run_experts(*shape, after_a_gemm=True)
-    assert_agree(actual, expected)
+    assert_agree_with_fp8_inputs(actual, expected)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_rows", [1, 2, 4, 16, 64, 700])
 def test_experts_with_biases_and_rows_that_end_in_half_a_tma_box(num_rows):
     actual, expected = run_experts(num_rows, 32, 2944, 2944, 4, BF16, like_gpt_oss=True)
-    if num_rows <= 64:
-        assert_agree(actual, expected)
     assert_agree_with_fp8_inputs(actual, expected)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("num_rows", "num_experts"), [(1, 64), (6, 64), (16, 64), (128, 64), (64, 200)]
+    ("num_rows", "num_experts"),
+    [
+        (1, 64),
+        (6, 64),
+        (16, 64),
+        (128, 64),
+        (64, 200),
+        (140, 64),
+        (500, 64),
+        (1500, 16),
+        (1100, 200),
+    ],
 )
 def test_experts_at_release_shapes(num_rows, num_experts):
     actual, expected = run_experts(num_rows, num_experts, 5120, 2304, 6, BF16, favour=9)
-    assert_agree(actual, expected)
+    assert_agree_with_fp8_inputs(actual, expected)
 
 
 @pytest.mark.gpu
@@ -164,20 +173,12 @@ def test_experts_without_cuda_kernels(num_rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("num_rows", "num_experts"), [(140, 64), (500, 64), (1500, 16), (1100, 200)]
-)
-def test_experts_with_many_rows(num_rows, num_experts):
-    actual, expected = run_experts(num_rows, num_experts, 5120, 2304, 6, BF16, favour=9)
-    assert_agree_with_fp8_inputs(actual, expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("num_rows", [40, 300])
-def test_fp4_weights_become_fp8_exactly(num_rows):
-    weight = fp4_weight(2, 256, 1024)
-    x = randn(num_rows, 1, 1024).to(E4M3).to(BF16)
-    weight.scale[..., 1:] -= randint(0, 12, 2, 256, 31, dtype=torch.uint8)
+@pytest.mark.parametrize("num_rows", [1, 3, 16, 40, 300])
+@pytest.mark.parametrize("in_features", [1024, 1152, 1280])
+def test_fp4_weights_become_fp8_exactly(num_rows, in_features):
+    weight = fp4_weight(2, 256, in_features)
+    x = randn(num_rows, 1, in_features).to(E4M3).to(BF16)
+    weight.scale[..., 1:] -= randint(0, 12, 2, 256, in_features // 32 - 1, dtype=torch.uint8)
     x[..., :32] = 0  # the largest block must not drown the others
     router = Router(randn(2, 32) / 6, randn(2), 1, range(2), "sqrtsoftplus")
     router.bias[0] += 9

@@ -4,24 +4,15 @@
 // Tiling. A persistent kernel: the CTAs take tiles of up to BLOCK_M of one expert's rows and
 // BLOCK_N weight rows in turn. One producer warpgroup loads BLOCK_K channels for each pipeline
 // stage, with cp.async because the rows of x are gathered. Two consumer warpgroups take 64 weight
-// rows each. Hopper has no FP4 wgmma, so they convert the weight to FP8 in registers, where it is
-// wgmma's A operand. x is the B operand, so a tile that is not full costs only the 64-row *slices*
-// that it uses, and a large BLOCK_M spreads the cost of the conversion.
-//
-// Scales. The conversion is a table look-up that also applies a block's scale relative to the
-// largest of its row. That is exact unless the two are more than 2^14 apart. The row's largest
-// scale, and the scale of the row of x, are applied in the epilogue.
-//
-// The order of K. Lane t of a quad reads the 16 bytes of block t, so that it needs one scale, and
-// gives each wgmma 8 of those channels. So x must come with each 128 channels reordered: channel
-// 32t + 4i + j stands in place 16i + 4t + j, for t < 4, i < 8 and j < 4.
+// rows each, and convert them as fp4_to_fp8.cuh describes. x is wgmma's B operand, so a tile that is
+// not full costs only the 64-row *slices* that it uses, and a large BLOCK_M spreads the cost of the
+// conversion. The sums are those of skinny_gemm.cu, bit for bit.
 //
 // The launcher defines BLOCK_M, HAS_SWIGLU, HAS_BIAS and PAIRS_PER_X_ROW.
 
-#include "dequantize.cuh"
+#include "fp4_to_fp8.cuh"
 #include "gemm_common.cuh"
 #include "pipeline.cuh"
-#include "wgmma.cuh"
 
 constexpr int CONSUMER_WARPGROUPS = 2;
 constexpr int CONSUMER_THREADS = CONSUMER_WARPGROUPS * WARPGROUP_SIZE;
@@ -32,15 +23,9 @@ constexpr int PRODUCER_REGISTERS = 88;
 constexpr int BLOCK_N = CONSUMER_WARPGROUPS * WGMMA_M;  // the weights are wgmma's A operand
 constexpr int BLOCK_K = SWIZZLE_BYTES;
 constexpr int STAGES = 5;
-constexpr int K_STEPS = BLOCK_K / WGMMA_K_BYTES;  // the wgmmas along K in a stage
-constexpr int SCALE_BLOCK = 32;                   // MXFP4's channels for each scale
 constexpr int SLICE_ROWS = 64;
 constexpr int ACC_PER_SLICE = WGMMA_M * SLICE_ROWS / WARPGROUP_SIZE;
 static_assert(BLOCK_M == 4 * SLICE_ROWS, "a full tile is the widest wgmma");
-
-// A row's largest scale counts as 2^6, the most by which E2M1's 6 still fits E4M3.
-constexpr int TABLE_SHIFT = 6;
-constexpr int TABLE_ROWS = 32;  // the last is all zeros, and stands for all smaller scales too
 
 struct __align__(8) RowInfo {
   int out_row;
@@ -57,11 +42,11 @@ struct __align__(16) TileInfo {
 struct SharedStorage {
   u8 x[STAGES][BLOCK_M * BLOCK_K];  // swizzled
   u8 weight[STAGES][BLOCK_N][BLOCK_K / 2];
-  u8 scales[STAGES][BLOCK_N][BLOCK_K / SCALE_BLOCK];
+  u8 scales[STAGES][BLOCK_N][SCALES_PER_K_TILE];
   // Tiles use these in turn. They need no barrier, because a tile has more k tiles than there are
   // stages: by the time that the producer has loaded it, the consumers have left the one before.
   TileInfo tile_infos[2];
-  uint2 e4m3_table[TABLE_ROWS];  // row i has E2M1's eight magnitudes times 2^(TABLE_SHIFT - i)
+  E4m3Table e4m3_table;
   Pipeline<STAGES> pipeline;
   int num_row_tiles;
 };
@@ -90,67 +75,37 @@ struct TileScheduler {
   }
 };
 
-// For one warpgroup. Each thread writes two magnitudes: (0, 0.5), (1, 1.5), (2, 3) or (4, 6).
-DEVICE void fill_e4m3_table(SharedStorage& smem, int thread) {
-  static_assert(sizeof(smem.e4m3_table) == 2 * WARPGROUP_SIZE);
-  const int code = thread % 4 * 2;
-  const float factor = pow2_float(EXPONENT_BIAS + TABLE_SHIFT - thread / 4);
-  const float even = code ? 1 << (code / 2 - 1) : 0;
-  const float odd = code ? 1.5f * even : 0.5f;
-  ((u16*)smem.e4m3_table)[thread] = cvt_e4m3x2(even * factor, odd * factor);
-}
-
-// Eight E2M1 codes to E4M3, by one row of the table: the first four to `low`, the rest to `high`.
-DEVICE void e2m1x8_to_e4m3(u32 codes, uint2 table, u32& low, u32& high) {
-  // Without its sign, a code is a prmt selector into the table's eight bytes.
-  const u32 magnitudes = codes & 0x77777777;
-  // The odd codes' signs are the top bits of their bytes, and the even codes' are after a shift.
-  // The second prmt interleaves the two.
-  constexpr u32 SIGNS = 0x80808080;
-  low = prmt(table.x, table.y, magnitudes) | (prmt(codes << 4, codes, 0x5140) & SIGNS);
-  high = prmt(table.x, table.y, magnitudes >> 16) | (prmt(codes << 4, codes, 0x7362) & SIGNS);
-}
-
 // Converts the thread's block of weight rows `weight_row` and the next, for each wgmma of a stage.
 // `t` is the lane's place in its quad.
-DEVICE void load_weight_fragments(u32 (&fragments)[K_STEPS][4], const SharedStorage& smem,
-                                  int stage, int weight_row, int t, const int (&max_scales)[2]) {
+DEVICE void load_weight_fragments(WeightFragments& fragments, const SharedStorage& smem, int stage,
+                                  int weight_row, int t, const int (&max_scales)[2]) {
   PRAGMA_UNROLL
-  for (int r = 0; r < 2; r++) {
-    const uint4 packed = ((const uint4*)smem.weight[stage][weight_row + r])[t];
-    const int below_max = max_scales[r] - smem.scales[stage][weight_row + r][t];
-    const uint2 table = smem.e4m3_table[min(below_max, TABLE_ROWS - 1)];
-    const u32 words[] = {packed.x, packed.y, packed.z, packed.w};
-    PRAGMA_UNROLL
-    for (int step = 0; step < K_STEPS; step++) {
-      e2m1x8_to_e4m3(words[step], table, fragments[step][r], fragments[step][2 + r]);
-    }
+  for (int row_half = 0; row_half < 2; row_half++) {
+    const uint4 block = ((const uint4*)smem.weight[stage][weight_row + row_half])[t];
+    const int scale = smem.scales[stage][weight_row + row_half][t];
+    smem.e4m3_table.convert(fragments, row_half, block, scale, max_scales[row_half]);
   }
-  // This keeps the compiler from moving any of the conversion in between the wgmmas.
-  PRAGMA_UNROLL
-  for (int i = 0; i < K_STEPS * 4; i++) {
-    asm volatile("" : "+r"(fragments[i / 4][i % 4]));
-  }
+  fence_fragments(fragments);
 }
 
 // Adds one stage's products, and waits for them.
 template <int SLICES>
-DEVICE void wgmma_stage(float (&acc)[SLICES * ACC_PER_SLICE], const u32 (&weight)[K_STEPS][4],
+DEVICE void wgmma_stage(float (&acc)[SLICES * ACC_PER_SLICE], const WeightFragments& weight,
                         const u8* x_tile) {
   const i64 x = make_descriptor(x_tile);
   fence_proxy_async();
   fence_accumulator(acc);
   wgmma_fence();
   PRAGMA_UNROLL
-  for (int step = 0; step < K_STEPS; step++) {
+  for (int step = 0; step < WGMMAS_PER_K_TILE; step++) {
     if constexpr (SLICES * SLICE_ROWS == BLOCK_M) {
-      wgmma_m64n256k32_e4m3_rs(acc, weight[step], advance_descriptor(x, step * WGMMA_K_BYTES));
+      wgmma_e4m3_rs<BLOCK_M>(acc, weight[step], advance_descriptor(x, step * WGMMA_K_BYTES));
     } else {
       PRAGMA_UNROLL
       for (int slice = 0; slice < SLICES; slice++) {
         const i64 x_slice = advance_descriptor(x, slice * SLICE_ROWS * BLOCK_K);
-        wgmma_m64n64k32_e4m3_rs(acc + slice * ACC_PER_SLICE, weight[step],
-                                advance_descriptor(x_slice, step * WGMMA_K_BYTES));
+        wgmma_e4m3_rs<SLICE_ROWS>(acc + slice * ACC_PER_SLICE, weight[step],
+                                  advance_descriptor(x_slice, step * WGMMA_K_BYTES));
       }
     }
   }
@@ -172,8 +127,7 @@ struct Output {
 template <int SLICES>
 DEVICE void epilogue(const float (&acc)[SLICES * ACC_PER_SLICE], const TileInfo& info,
                      const Output& output, int weight_row, int t, const int (&max_scales)[2]) {
-  const float scales[] = {pow2_float(max_scales[0]) / (1 << TABLE_SHIFT),
-                          pow2_float(max_scales[1]) / (1 << TABLE_SHIFT)};
+  const float scales[] = {E4m3Table::row_scale(max_scales[0]), E4m3Table::row_scale(max_scales[1])};
   const int column_x2 = (output.first_n + weight_row) / 2;
   const float2 bias = bf16x2_to_float2(HAS_BIAS ? output.bias[column_x2] : 0);
   // Two adjacent columns give one bfloat16 through SwiGLU, or else two.
@@ -183,7 +137,7 @@ DEVICE void epilogue(const float (&acc)[SLICES * ACC_PER_SLICE], const TileInfo&
   PRAGMA_UNROLL
   for (int j = 0; j < SLICES * ACC_PER_SLICE / 2; j++) {
     // acc[i] and acc[i + 2] are the thread's two weight rows, for the tile's row 2t + row_offset.
-    const int i = j / 2 * 4 + j % 2;
+    const int i = acc_index(j, 0);
     const int row_offset = acc_column(i);
     const RowInfo row = (info.rows + 2 * t)[row_offset];
     const float first = acc[i] * scales[0] * row.x_scale + bias.x;
@@ -215,7 +169,7 @@ DEVICE void consume_tile(SharedStorage& smem, const TileInfo& info, int first_it
   for (int iteration = first_iteration; iteration < end_iteration; iteration++) {
     const int stage = smem.pipeline.stage(iteration);
     smem.pipeline.consumer_wait(iteration);
-    u32 weight[K_STEPS][4];
+    WeightFragments weight;
     load_weight_fragments(weight, smem, stage, weight_row, t, max_scales);
     wgmma_stage<SLICES>(acc, weight, smem.x[stage]);
     smem.pipeline.consumer_release(iteration);
@@ -266,8 +220,8 @@ DEVICE void load_stage(SharedStorage& smem, int iteration, const CopySources& sr
     cp_async_cg(smem.weight[stage][WEIGHT_ROWS_PER_PASS * pass] + thread * CHUNK_BYTES,
                 src.weight + (WEIGHT_ROWS_PER_PASS / 2 * pass * k + BLOCK_K / 2 * k_tile));
   }
-  constexpr int SCALE_BYTES = BLOCK_K / SCALE_BLOCK;
-  cp_async_ca<SCALE_BYTES>(smem.scales[stage][thread], src.scales + SCALE_BYTES * k_tile);
+  cp_async_ca<SCALES_PER_K_TILE>(smem.scales[stage][thread],
+                                 src.scales + SCALES_PER_K_TILE * k_tile);
   PRAGMA_UNROLL
   for (int pass = 0; pass < X_PASSES; pass++) {
     u8* first_pass_dst = smem.x[stage] + swizzled_offset(thread / X_CHUNKS, thread % X_CHUNKS);
@@ -279,7 +233,8 @@ DEVICE void load_stage(SharedStorage& smem, int iteration, const CopySources& sr
 
 DEVICE void producer(SharedStorage& smem, const TileScheduler& scheduler, const u8* weight,
                      const u8* scales, const u8* max_scales, int n, int k, const u8* x,
-                     const float* x_scales, int capacity, const int* pairs, const int* slots, int thread) {
+                     const float* x_scales, int capacity, const int* pairs, const int* slots,
+                     int thread) {
   scheduler.for_each_tile([&](RowTile tile, int first_n, TileInfo& info, int iteration) {
     const i64 first_row = (i64)(slots ? slots[tile.expert] : tile.expert) * n + first_n;
     const int* tile_pairs = pairs + (i64)tile.expert * capacity + tile.first_row;
@@ -353,7 +308,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) moe_gemm(
     const int* counts,  // [num_experts] the pairs that each has
     int num_experts,
     const int* pairs,  // [num_experts, capacity] those pairs, each a row of out
-    const int* slots
+    const int* slots   // [num_experts] each one's place in the stack; null if they are in order
 ) {
   extern __shared__ __align__(1024) u8 shared_memory[];
   SharedStorage& smem = *(SharedStorage*)shared_memory;
@@ -367,7 +322,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) moe_gemm(
     smem.pipeline.init(WARPGROUP_SIZE, CONSUMER_THREADS / WARP_SIZE);
   }
   if (warpgroup == 1) {
-    fill_e4m3_table(smem, thread);
+    smem.e4m3_table.fill(thread);
   }
   griddepcontrol_wait();
   if (threadIdx.x < WARP_SIZE) {

@@ -8,14 +8,14 @@ from minidsv4.kernels.gemm import Gemm
 from minidsv4.kernels.gpu import current_gpu
 
 BLOCK_M = 256
+BLOCK_N = 128
+MIN_K = 1024  # a tile must be longer than the pipeline
 
 
 def run(gemm: Gemm, x_fp8: Tensor, x_scale: Tensor, out: Tensor) -> None:
     """Fill out: bfloat16 [pairs, N], or [pairs, N / 2] with an activation.
 
-    It takes the routed GEMMs that `skinny_gemm.supports`, if K is a multiple of 128 from 1024 up.
-
-    x_fp8: E4M3 [rows, 1, K], gemm.x with its channels in the order that moe_gemm.cu describes
+    x_fp8: E4M3 [rows, 1, K], gemm.x with its channels in the order that fp4_to_fp8.cuh describes
     x_scale: float32 [rows, 1, 1]
     """
     assert gemm.routing is not None

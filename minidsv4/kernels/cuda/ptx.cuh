@@ -134,15 +134,6 @@ DEVICE void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-DEVICE void cp_async_bulk(void* dst, const void* src, int num_bytes, u32 mbarrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1], %2, [%3];"
-      :
-      : "r"(shared_address(dst)), "l"(src), "r"(num_bytes), "r"(mbarrier)
-      : "memory");
-}
-
 // Only as far as the L2 cache.
 DEVICE void cp_async_bulk_prefetch_l2(const void* src, int num_bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(src), "r"(num_bytes));

@@ -4,6 +4,7 @@ M counts the rows of x, and N the rows of the weight. The tilings were measured 
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +19,9 @@ from minidsv4.kernels.ops.quantization import FP8_PER_ROW, MXFP4, UNQUANTIZED
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 
 WEIGHT_BITS = {UNQUANTIZED: 16, FP8_PER_ROW: 8, MXFP4: 4}
-LARGE_N = 16384  # above this, a dense weight may get the largest BLOCK_N
+MAX_ROWS = 128
+MAX_ROWS_PER_EXPERT = 12
+BUDGET_KB = 204
 
 
 @dataclass(frozen=True)
@@ -30,29 +33,11 @@ class Tiling:
 
     block_m: int
     block_n: int
-    boxes_per_stage: int  # BLOCK_K, in TMA boxes
+    boxes_per_stage: int
 
 
-def supports(gemm: Gemm) -> bool:
-    """Whether the kernel takes these types and sizes. Experts must be FP4, and only they may be."""
-    x = gemm.x
-    data = gemm.weight.data
-    weight_bits = WEIGHT_BITS.get(gemm.weight.format)
-    has_experts = data.dim() == 3
-    if weight_bits is None or has_experts != (weight_bits == 4):
-        return False
-
-    n = data.shape[-2]
-    row_bytes = data.shape[-1] * data.element_size()
-    max_block_n = 128 if has_experts or n > LARGE_N else 64
-    num_groups = x.shape[1]
-    return (
-        n % (max_block_n * num_groups) == 0
-        and row_bytes % (TMA_BOX_BYTES // 2) == 0
-        and row_bytes >= TMA_BOX_BYTES
-        and x.dtype == torch.bfloat16
-        and current_gpu().is_hopper
-    )
+def is_skinny(gemm: Gemm) -> bool:
+    return gemm.expected_rows <= (MAX_ROWS_PER_EXPERT if gemm.routing else MAX_ROWS)
 
 
 def _persistent_grid(num_tiles: int) -> int:
@@ -62,63 +47,51 @@ def _persistent_grid(num_tiles: int) -> int:
 
 
 @functools.cache
-def _dense_tiling(expected_rows: float, n: int) -> Tiling:
+def _dense_tiling(expected_rows: float, out_features: int) -> Tiling:
     block_m = max(8, int(expected_rows))
-    if n < 4096:
-        return Tiling(block_m, block_n=32, boxes_per_stage=8 if expected_rows <= 2 else 4)
-    if expected_rows <= 2:
-        return Tiling(block_m, block_n=64, boxes_per_stage=4)
-    if n > LARGE_N and block_m > 8:
-        return Tiling(block_m, block_n=128, boxes_per_stage=2)
-    return Tiling(block_m, block_n=64, boxes_per_stage=2)
+    rows_per_sm = cdiv(out_features, current_gpu().num_sms)
+    if rows_per_sm > 128 and block_m > 16:
+        return Tiling(block_m, block_n=128, boxes_per_stage=2 if block_m <= 64 else 1)
+    block_n = min(64, max(16, 8 * cdiv(rows_per_sm, 8)))
+    boxes_per_stage = next_power_of_2(cdiv(192, block_m + block_n))
+    return Tiling(block_m, block_n, max(2, boxes_per_stage))
 
 
 @functools.cache
 def _routed_tiling(expected_rows: float, n: int, max_pairs: int) -> Tiling:
-    if expected_rows <= 0.25:
-        # Nearly every pair has an expert to itself, so the number of tiles is known. Take the
-        # largest block_n that keeps most SMs busy, or somewhat fewer if one wave then does it all.
-        for block_n, boxes_per_stage in ((128, 2), (64, 4)):
-            num_tiles = max_pairs * n // block_n
-            num_ctas = _persistent_grid(num_tiles)
-            min_share = 2 / 3 if num_ctas == num_tiles else 0.8
-            if num_ctas >= min_share * current_gpu().num_sms:
-                return Tiling(block_m=8, block_n=block_n, boxes_per_stage=boxes_per_stage)
-        return Tiling(block_m=8, block_n=32, boxes_per_stage=8)
-    if expected_rows > 2:
-        return Tiling(block_m=16, block_n=128, boxes_per_stage=2)
-    return Tiling(block_m=8, block_n=64, boxes_per_stage=4)
+    return Tiling(block_m=16 if expected_rows > 2 else 8, block_n=128, boxes_per_stage=2)
 
 
-def run(gemm: Gemm, out: Tensor) -> None:
-    """Fill out: bfloat16 [rows or pairs, N], or [rows or pairs, N / 2] with an activation."""
-    x = gemm.x
+def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
+    """Fill out [rows or pairs, N], which is half as wide with an activation.
+
+    x is gemm.x; for a quantised weight as FP8, with x_scale, and for FP4 reordered as well.
+    """
     weight = gemm.weight
-    num_x_rows, num_groups, _ = x.shape
+    num_x_rows, num_groups, in_features = x.shape
+    vectors = x.flatten(0, 1)
     num_out_rows = out.shape[0]
-    n = weight.data.shape[-2]
+    out_features = weight.data.shape[-2]
+    n = out_features // num_groups
     row_bytes = weight.data.shape[-1] * weight.data.element_size()
-    row_boxes = cdiv(row_bytes, TMA_BOX_BYTES)
 
-    # What selects a kernel follows only the power of two above the row count, so that warm-up
-    # meets every variant.
     if gemm.routing:
         routes = gemm.routing.routes
-        counts = routes.counts
-        pairs = routes.pairs
-        num_experts, m = pairs.shape
+        num_matrices, m = routes.pairs.shape
         num_tokens, topk = routes.topk_weights.shape
-        max_tokens = next_power_of_2(num_tokens)
-        max_m = max_tokens * m // num_tokens
-        tiling = _routed_tiling(gemm.expected_rows, n, max_tokens * topk)
+        tiling = _routed_tiling(gemm.expected_rows, n, next_power_of_2(num_tokens) * topk)
+        max_tiles = max_row_tiles(num_out_rows, num_matrices, tiling.block_m)
+        row_scales = weight.max_scale
+        scale_copy_bytes = math.gcd(weight.scale.shape[-1], 8 * tiling.boxes_per_stage, 16)
+        route_args = routes.counts, routes.pairs, gemm.routing.slots
         routes_ready_at_launch = gemm.routing.gemms_since_routing > 0
     else:
-        counts = None
-        pairs = None
-        num_experts = 1
-        m = num_x_rows
-        max_m = next_power_of_2(m)
-        tiling = _dense_tiling(gemm.expected_rows, n)
+        num_matrices, m = num_groups, num_x_rows
+        tiling = _dense_tiling(gemm.expected_rows, out_features)
+        max_tiles = num_groups
+        row_scales = weight.scale
+        scale_copy_bytes = 0
+        route_args = None, None, None
         routes_ready_at_launch = True
 
     kernel = runtime.load_kernel(
@@ -126,32 +99,30 @@ def run(gemm: Gemm, out: Tensor) -> None:
         WEIGHT_BITS=WEIGHT_BITS[weight.format],
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
-        BOX_BYTES=TMA_BOX_BYTES,
         BOXES_PER_STAGE=tiling.boxes_per_stage,
-        ENDS_WITH_HALF_BOX=row_bytes % TMA_BOX_BYTES > 0,
-        MAX_TILE_ROWS=min(max_m, tiling.block_m),
+        SCALE_COPY_BYTES=scale_copy_bytes,
+        FLOAT32_OUTPUT=out.dtype == torch.float32,
+        BUDGET_KB=BUDGET_KB,
     )
-    max_tiles = max_row_tiles(num_out_rows, num_experts, tiling.block_m)
-    num_ctas = _persistent_grid(max_tiles * n // tiling.block_n)
     args = (
         runtime.tensor_map(
             weight.data.data_ptr(), weight.data.shape[:-1].numel(), row_bytes, tiling.block_n
         ),
         weight.scale,
+        row_scales,
         gemm.bias,
+        num_matrices,
         n,
-        row_boxes,
-        n // num_groups,  # n_per_group
-        x,
-        x.stride(0) * x.element_size(),  # x_stride_bytes
+        in_features * x.element_size() // TMA_BOX_BYTES,  # num_k_tiles
+        vectors,
+        vectors.stride(0) * x.element_size(),  # x_stride_bytes
+        x_scale,
         m,
         out,
         *swiglu_args(gemm.activation),
-        counts,
-        num_experts,
-        pairs,
-        gemm.routing.slots if gemm.routing else None,
+        *route_args,
         num_out_rows // num_x_rows,  # pairs_per_x_row
         int(routes_ready_at_launch),
     )
+    num_ctas = _persistent_grid(max_tiles * cdiv(n, tiling.block_n))
     kernel.launch((num_ctas, 1), args, max_tiles)

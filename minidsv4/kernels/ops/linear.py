@@ -61,7 +61,7 @@ def linear(x: Tensor, weight: QuantizedTensor, activation: SwiGLU | None = None)
     """From x [rows, in] to [rows, out] in x's type, and then through the activation.
 
     With x [rows, groups, in], each group goes through its own share of the weight's rows.
-    For many bfloat16 rows the kernels round x to FP8: see "Rounding" in docs/performance.md.
+    The kernels round a bfloat16 x to FP8: see "Rounding" in docs/performance.md.
     """
     matrix = dequantize_weight(weight)
     if x.dim() == 2:

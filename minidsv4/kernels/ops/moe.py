@@ -142,7 +142,7 @@ def fused_experts(
 ) -> Tensor:
     """Each pair of x [rows, hidden] through its local expert: `MoEOutput.routed`.
 
-    As in `linear`, the kernels round many bfloat16 rows to FP8. `gemms_since_routing` changes no
+    As in `linear`, the kernels round bfloat16 rows to FP8. `gemms_since_routing` changes no
     value: see `Routing` in `kernels/gemm.py`.
     """
     num_rows, topk = routes.topk_weights.shape

@@ -1,10 +1,11 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """GEMMs with FP8, FP4 or unquantised weights, plain or grouped by expert, and the choice of kernel.
 
-- Few rows are bound by the weights' bytes: the skinny CUDA kernel, where it runs.
-- Many bfloat16 rows are bound by arithmetic: they are rounded to FP8 too, which is twice as fast,
-  where the GPU has FP8 arithmetic. With FP4 experts, only Hopper's CUDA kernel does that.
-- Other GPUs *unpack* FP8 and FP4 weights straight to bfloat16, on their way to the tensor cores.
+- On Hopper, the released models' shapes go *directly* to the tensor cores, and the inputs of a
+  quantised weight are rounded to FP8 for it. Few rows take the skinny CUDA kernel. Many take the
+  CUDA kernel for experts, or Triton's. All three make the same sums, so they are batch-invariant.
+- Other GPUs round only many rows for FP8 weights, if they have FP8 arithmetic. Otherwise they
+  *unpack* FP8 and FP4 weights to bfloat16, on their way to the tensor cores.
 - Any other type or size is dequantised through float32, which is general but slow.
 """
 
@@ -16,14 +17,15 @@ from torch import Tensor
 from minidsv4.kernels.cuda import moe_gemm, skinny_gemm
 from minidsv4.kernels.gemm import Gemm
 from minidsv4.kernels.gpu import current_gpu
-from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW, MXFP4
+from minidsv4.kernels.invariance import is_batch_invariant
+from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW, MXFP4, UNQUANTIZED
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.dot import dot
 from minidsv4.kernels.triton.gemm_tiling import (
-    FP8_SMALL,
+    MIN_DIRECT_BLOCK_BYTES,
     MIN_UNPACKING_BLOCK_K,
     dequantizing_tiling,
-    fp8_tiling,
+    direct_tiling,
     unpacking_tiling,
 )
 from minidsv4.kernels.triton.launch import launch, pdl_wait, pdl_wait_then_launch_dependents
@@ -35,37 +37,68 @@ from minidsv4.kernels.triton.quantization import (
     unpack_e4m3,
 )
 
-MAX_SKINNY_ROWS = 32
-MAX_SKINNY_ROWS_PER_EXPERT = 12
-MIN_CUDA_MOE_K = 1024  # the fewest input channels that the CUDA kernel for many pairs is given
+MAX_UNPACKED_ROWS = 32  # where FP8 arithmetic is the alternative
+INVARIANT_TILING_ROWS = 64  # a compromise between decodes and prefills
+QUANTIZE_WARPS = 4
 MAX_GROUP_M = 8  # row tiles that go through the weights together
 
 
 def run_gemm(gemm: Gemm) -> Tensor:
     """[rows or pairs, out], with half as many channels after an activation."""
-    x = gemm.x
-    num_rows, _, in_features = x.shape
+    num_rows = gemm.routing.routes.topk_weights.numel() if gemm.routing else len(gemm.x)
     out_features = gemm.weight.data.shape[-2]
-    max_skinny_rows = MAX_SKINNY_ROWS
-    if gemm.routing:
-        num_rows = gemm.routing.routes.topk_weights.numel()
-        max_skinny_rows = MAX_SKINNY_ROWS_PER_EXPERT
-    out = x.new_empty(num_rows, out_features // 2 if gemm.activation else out_features)
+    width = out_features // 2 if gemm.activation else out_features
+    out = gemm.x.new_empty(num_rows, width, dtype=gemm.out_dtype)
 
-    is_skinny = gemm.expected_rows <= max_skinny_rows
-    has_cuda_kernels = skinny_gemm.supports(gemm)
-    if has_cuda_kernels and is_skinny:
-        skinny_gemm.run(gemm, out)
-    elif has_cuda_kernels and gemm.routing and in_features >= MIN_CUDA_MOE_K:
-        pair_weights = gemm.routing.routes.topk_weights if len(x) == num_rows else None
-        x_fp8, x_scale = quantize_per_token(x, reorder=True, pair_weights=pair_weights)
-        moe_gemm.run(gemm, x_fp8, x_scale, out)
+    if not has_cuda_kernels(gemm):
+        # Triton's other products can order their sums by the tile.
+        tiling_rows = INVARIANT_TILING_ROWS if is_batch_invariant() else gemm.expected_rows
+        _run_triton_gemm(gemm, out, tiling_rows)
+    elif skinny_gemm.is_skinny(gemm):
+        skinny_gemm.run(gemm, *_direct_inputs(gemm), out)
+    elif gemm.routing:
+        moe_gemm.run(gemm, *_direct_inputs(gemm), out)
     else:
-        # The FP8 loop has no mask, so its widest BLOCK_K must divide the input channels.
-        suits_fp8 = gemm.weight.format == FP8_PER_ROW and in_features % FP8_SMALL.block_k == 0
-        fp8_inputs = suits_fp8 and not is_skinny and current_gpu().has_fp8
-        _run_triton_gemm(gemm, out, fp8_inputs)
+        _run_triton_gemm(gemm, out, gemm.expected_rows)
     return out
+
+
+def has_cuda_kernels(gemm: Gemm) -> bool:
+    """This does not depend on the rows, and so neither does the rounding."""
+    if not current_gpu().is_hopper:
+        return False
+    _, num_groups, in_features = gemm.x.shape
+    out_features = gemm.weight.data.shape[-2]
+    if not gemm.routing:
+        return _can_multiply_directly(gemm) and out_features % (2 * num_groups) == 0
+    return (
+        gemm.weight.format == MXFP4
+        and gemm.x.dtype == torch.bfloat16
+        and out_features % moe_gemm.BLOCK_N == 0
+        and in_features % MIN_DIRECT_BLOCK_BYTES == 0
+        and in_features >= moe_gemm.MIN_K
+    )
+
+
+def _can_multiply_directly(gemm: Gemm) -> bool:
+    weight = gemm.weight
+    is_native = weight.format == UNQUANTIZED or (
+        weight.format == FP8_PER_ROW and current_gpu().has_fp8
+    )
+    row_bytes = weight.data.shape[-1] * weight.data.element_size()
+    has_whole_tiles = row_bytes % MIN_DIRECT_BLOCK_BYTES == 0  # the loops have no mask
+    return is_native and has_whole_tiles and gemm.x.dtype == torch.bfloat16
+
+
+def _direct_inputs(gemm: Gemm) -> tuple[Tensor, Tensor | None]:
+    """x in the type that the tensor cores multiply the weight in, and any scales."""
+    x = gemm.x
+    if gemm.weight.format == UNQUANTIZED:
+        return x, None
+    pair_weights = None
+    if gemm.routing and len(x) == gemm.routing.routes.topk_weights.numel():
+        pair_weights = gemm.routing.routes.topk_weights
+    return quantize_per_token(x, reorder=gemm.weight.format == MXFP4, pair_weights=pair_weights)
 
 
 def _can_unpack(gemm: Gemm) -> bool:
@@ -114,7 +147,7 @@ def quantize_per_token(
 ) -> tuple[Tensor, Tensor]:
     """x [..., width] as FP8 values, and a power-of-two scale, float32 [..., 1], for each vector.
 
-    `reorder` puts the channels in the order in which the CUDA MoE GEMM unpacks FP4 weights.
+    `reorder` puts the channels in the order in which the CUDA kernels convert FP4 weights.
     If the vectors are pairs, those with a weight of 0 are left out: they are other ranks'.
     """
     vectors = x.flatten(0, -2)
@@ -132,6 +165,7 @@ def quantize_per_token(
         WIDTH=width,
         BLOCK_D=next_power_of_2(width),
         REORDER=reorder,
+        num_warps=QUANTIZE_WARPS,
     )
     return out, scale
 
@@ -206,6 +240,7 @@ def gemm_kernel(
     NUM_EXPERTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,  # so many pairs read the same row of x
     FORMAT: tl.constexpr,
+    DIRECT: tl.constexpr,
     UNPACK: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -250,19 +285,19 @@ def gemm_kernel(
     x_ptrs = x_ptr + x_rows[:, None] * stride_x + group * K + offs_k[None, :]
     weight_ptrs = weight_ptr + weight_rows[None, :] * K
     for k in range(0, K, BLOCK_K):
-        if UNPACK:
+        if DIRECT:
+            x = tl.load(x_ptrs + k)
+            weight = tl.load(weight_ptrs + k + offs_k[:, None])
+            acc = dot(x, weight, acc)
+        elif UNPACK:
             x = tl.load(x_ptrs + k)
             acc = _unpacking_dot(x, weight_ptr, weight_scale_ptr, weight_rows, K, k, acc, FORMAT)
-        elif x_scale_ptr is None:
+        else:
             x = tl.load(x_ptrs + k, k + offs_k[None, :] < K, 0)
             weight = load_dequantized(
                 weight_ptr, weight_scale_ptr, weight_rows, weight_rows >= 0, K, k, BLOCK_K, FORMAT
             )
             acc = dot(x, weight.to(x.dtype).T, acc)
-        else:
-            x = tl.load(x_ptrs + k)
-            weight = tl.load(weight_ptrs + k + offs_k[:, None])
-            acc = dot(x, weight, acc)
 
     if x_scale_ptr is not None:
         acc *= tl.load(x_scale_ptr + x_rows * NUM_GROUPS + group)[:, None]
@@ -279,13 +314,14 @@ def gemm_kernel(
     tl.store(out_ptrs, acc, (offs_m[:, None] < end_m) & (offs_out < out_width))
 
 
-def _run_triton_gemm(gemm: Gemm, out: Tensor, fp8_inputs: bool) -> None:
-    x = gemm.x
-    x_scale = None
-    weight = gemm.weight.data
-    if fp8_inputs:
-        x, x_scale = quantize_per_token(x)
-        weight = weight.view(E4M3)
+def _run_triton_gemm(gemm: Gemm, out: Tensor, tiling_rows: float) -> None:
+    """The path and the tiles are those that suit `tiling_rows` rows for each weight matrix."""
+    can_unpack = _can_unpack(gemm)
+    prefers_unpacking = can_unpack and tiling_rows <= MAX_UNPACKED_ROWS
+    direct = _can_multiply_directly(gemm) and not prefers_unpacking
+    unpack = can_unpack and not direct
+    x, x_scale = _direct_inputs(gemm) if direct else (gemm.x, None)
+    weight = gemm.weight.data.view(x.dtype) if direct else gemm.weight.data
 
     num_rows, num_groups, in_features = x.shape
     num_out_rows, out_width = out.shape
@@ -294,13 +330,12 @@ def _run_triton_gemm(gemm: Gemm, out: Tensor, fp8_inputs: bool) -> None:
     routes = gemm.routing.routes if gemm.routing else None
     num_experts, capacity = routes.pairs.shape if routes else (1, num_rows)
 
-    unpack = not fp8_inputs and _can_unpack(gemm)
-    if fp8_inputs:
-        tiling = fp8_tiling(gemm.expected_rows, out_features)
+    if direct:
+        tiling = direct_tiling(tiling_rows, out_features, in_features, x.element_size())
     elif unpack:
-        tiling = unpacking_tiling(gemm.expected_rows, out_features, in_features, routes is not None)
+        tiling = unpacking_tiling(tiling_rows, out_features, in_features, routes is not None)
     else:
-        tiling = dequantizing_tiling(gemm.expected_rows)
+        tiling = dequantizing_tiling(tiling_rows)
     # Each expert can leave one tile partly filled, and no tile is empty.
     num_tiles_m = min(num_out_rows, cdiv(num_out_rows, tiling.block_m) + num_experts - 1)
     num_tiles_n = num_groups * cdiv(out_features // num_groups, tiling.block_n)
@@ -330,6 +365,7 @@ def _run_triton_gemm(gemm: Gemm, out: Tensor, fp8_inputs: bool) -> None:
         NUM_EXPERTS=num_experts,
         PAIRS_PER_ROW=num_out_rows // num_rows,
         FORMAT=gemm.weight.format,
+        DIRECT=direct,
         UNPACK=unpack,
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,

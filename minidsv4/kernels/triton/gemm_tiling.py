@@ -1,6 +1,6 @@
 """The tiles of the Triton GEMM. Larger ones reread the operands less often, but each SM needs one.
 
-The FP8 tiles were measured on an H100. The unpacking ones are conventional and untuned: they
+The direct tiles were measured on an H100. The unpacking ones are conventional and untuned: they
 spill no registers, and their loads are asynchronous.
 """
 
@@ -23,9 +23,11 @@ class Tiling:
 DEQUANTIZING_SMALL = Tiling(block_m=16, block_n=32, block_k=64, num_warps=4, num_stages=3)
 DEQUANTIZING_LARGE = Tiling(block_m=64, block_n=32, block_k=64, num_warps=4, num_stages=3)
 
-FP8_SMALL = Tiling(block_m=64, block_n=64, block_k=256, num_warps=4, num_stages=6)
-FP8_MEDIUM = Tiling(block_m=64, block_n=128, block_k=128, num_warps=4, num_stages=4)
-FP8_LARGE = Tiling(block_m=128, block_n=256, block_k=128, num_warps=8, num_stages=4)
+# Their block_k counts bytes.
+DIRECT_SMALL = Tiling(block_m=64, block_n=64, block_k=256, num_warps=4, num_stages=6)
+DIRECT_MEDIUM = Tiling(block_m=64, block_n=128, block_k=128, num_warps=4, num_stages=4)
+DIRECT_LARGE = Tiling(block_m=128, block_n=256, block_k=128, num_warps=8, num_stages=4)
+MIN_DIRECT_BLOCK_BYTES = 128
 
 UNPACKING_16_ROWS_NARROW = Tiling(block_m=16, block_n=32, block_k=256, num_warps=4, num_stages=4)
 UNPACKING_16_ROWS = Tiling(block_m=16, block_n=64, block_k=256, num_warps=4, num_stages=3)
@@ -42,14 +44,17 @@ def dequantizing_tiling(expected_rows: float) -> Tiling:
 
 
 @functools.cache
-def fp8_tiling(expected_rows: float, out_features: int) -> Tiling:
+def direct_tiling(
+    expected_rows: float, out_features: int, in_features: int, element_size: int
+) -> Tiling:
     if expected_rows > 256:
-        tiling = FP8_LARGE
+        tiling = DIRECT_LARGE
     elif expected_rows * out_features >= 1 << 20:
-        tiling = FP8_MEDIUM
+        tiling = DIRECT_MEDIUM
     else:
-        tiling = FP8_SMALL
-    return _fit_stages(tiling, x_bytes=1)
+        tiling = DIRECT_SMALL
+    tiling = replace(tiling, block_k=math.gcd(tiling.block_k // element_size, in_features))
+    return _fit_stages(tiling, x_bytes=element_size, weight_bytes=element_size)
 
 
 @functools.cache
@@ -70,11 +75,11 @@ def unpacking_tiling(
     else:
         tiling = UNPACKING_128_ROWS
     tiling = replace(tiling, block_k=math.gcd(tiling.block_k, in_features))
-    return _fit_stages(tiling, x_bytes=2)
+    return _fit_stages(tiling, x_bytes=2, weight_bytes=1)
 
 
-def _fit_stages(tiling: Tiling, x_bytes: int) -> Tiling:
-    """A stage holds a tile of x and one of the weights, which take at most a byte each."""
-    stage_bytes = (tiling.block_m * x_bytes + tiling.block_n) * tiling.block_k
+def _fit_stages(tiling: Tiling, x_bytes: int, weight_bytes: int) -> Tiling:
+    """A stage holds a tile of x and one of the weights, at so many bytes an element."""
+    stage_bytes = (tiling.block_m * x_bytes + tiling.block_n * weight_bytes) * tiling.block_k
     max_stages = current_gpu().max_stages(stage_bytes)
     return replace(tiling, num_stages=min(tiling.num_stages, max_stages))

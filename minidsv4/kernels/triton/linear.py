@@ -1,6 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Projections: which go to the project's GEMMs, and which to cuBLAS."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -10,14 +12,15 @@ from torch import Tensor
 from minidsv4.kernels.cuda import skinny_gemm
 from minidsv4.kernels.gemm import Gemm
 from minidsv4.kernels.gpu import current_gpu
+from minidsv4.kernels.invariance import is_batch_invariant
 from minidsv4.kernels.ops.linear import SwiGLU
 from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW, UNQUANTIZED, QuantizedTensor
 from minidsv4.kernels.sizes import cdiv
-from minidsv4.kernels.triton.gemm import MAX_SKINNY_ROWS, quantize_per_token, run_gemm, swiglu_tile
+from minidsv4.kernels.triton.gemm import has_cuda_kernels, quantize_per_token, run_gemm, swiglu_tile
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 from minidsv4.kernels.triton.split_k import linear_partials, reduce_partials
 
-MAX_TRITON_FP8_ROWS = 128  # more go to cuBLAS
+MAX_SPLIT_K_FEATURES = 4096  # a weight with more rows fills the GPU without a split
 
 
 @triton.jit
@@ -63,7 +66,7 @@ def swiglu(x: Tensor, activation: SwiGLU) -> Tensor:
 def linear(x: Tensor, weight: QuantizedTensor, activation: SwiGLU | None = None) -> Tensor:
     if x.dim() == 3:
         return run_gemm(Gemm(x, weight, activation=activation))
-    if x.shape[0] <= MAX_TRITON_FP8_ROWS or not _suits_cublas(weight):
+    if len(x) <= skinny_gemm.MAX_ROWS or is_batch_invariant() or not _suits_cublas(weight):
         return run_gemm(Gemm(x[:, None], weight, activation=activation))
 
     x_fp8, x_scale = quantize_per_token(x)
@@ -84,15 +87,28 @@ def _suits_cublas(weight: QuantizedTensor) -> bool:
     return suits_weight and current_gpu().has_rowwise_scaled_mm
 
 
+def _prefers_cublas(gemm: Gemm) -> bool:
+    """It chooses the order of its sums by the rows, and starts only once earlier kernels end."""
+    is_skinny = skinny_gemm.is_skinny(gemm) and has_cuda_kernels(gemm)
+    return not (is_skinny or is_batch_invariant())
+
+
+def _unquantized_gemm(x: Tensor, weight: Tensor, **fields: Any) -> Gemm:
+    # The scale is never read. Any tensor will do, and a new one would cost the host time.
+    return Gemm(x[:, None], QuantizedTensor(weight, weight, UNQUANTIZED), **fields)
+
+
 def linear_unquantized(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Unlike cuBLAS, the skinny kernel fetches its weights while the kernels before it run."""
-    if x.shape[0] <= MAX_SKINNY_ROWS:
-        # The scale is never read. Any tensor will do, and a new one would cost the host time.
-        gemm = Gemm(x[:, None], QuantizedTensor(weight, weight, UNQUANTIZED), bias)
-        if skinny_gemm.supports(gemm):
-            return run_gemm(gemm)
-    return F.linear(x, weight, bias)
+    gemm = _unquantized_gemm(x, weight, bias=bias)
+    return F.linear(x, weight, bias) if _prefers_cublas(gemm) else run_gemm(gemm)
 
 
 def linear_float32(x: Tensor, weight: Tensor) -> Tensor:
-    return reduce_partials(linear_partials(x, weight), out_features=weight.shape[0])
+    if len(weight) <= MAX_SPLIT_K_FEATURES:
+        return reduce_partials(linear_partials(x, weight), out_features=len(weight))
+    gemm = _unquantized_gemm(x, weight, out_dtype=torch.float32)
+    if not _prefers_cublas(gemm):
+        return run_gemm(gemm)
+    if x.dtype == torch.float32:
+        return x @ weight.T
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
