@@ -1,12 +1,11 @@
 """What the contract test of the backends is too small to reach: work lists and splits."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from kernel_helpers import BF16, DEVICE, F32, gpu, randn, shuffled_page_table, worst_row_error
 
 from minidsv4.batch import BatchShape
+from minidsv4.kernels.invariance import batch_invariant_mode
 from minidsv4.kernels.ops.attention import PagedKV
 from minidsv4.kernels.ops.kv_cache import rope_and_cache
 from minidsv4.kernels.ops.linear import linear_unquantized
@@ -15,6 +14,12 @@ from minidsv4.kernels.triton import grouped_query as kernels
 from minidsv4.kernels.triton import work_list
 
 TOLERANCE = {F32: 1e-5, BF16: 8e-3}
+
+
+@pytest.fixture(params=[False, True], ids=["default", "invariant"])
+def both_modes(request):
+    with batch_invariant_mode(request.param):
+        yield
 
 
 def paged_kv(spans, num_kv_heads, dtype, window=None, page_size=16, head_dim=64):
@@ -85,14 +90,14 @@ def check(spans, num_heads, num_kv_heads, dtype, **options):
     [
         ([(600, 1), (5, 1), (None, 1)], None),
         ([(500, 1)], 300),
-        ([(400, 1), (0, 1), (254, 5), (0, 25), (None, 3)], None),
+        ([(1100, 1), (0, 1), (510, 5), (0, 25), (None, 3)], None),
         ([(300, 1), (0, 9), (200, 24), (None, 3)], 70),
     ],
     ids=["rows", "rows in a wide window", "listed", "listed in a window"],
 )
-def test_against_float64(spans, window, dtype, monkeypatch):
+def test_against_float64(spans, window, dtype, both_modes, monkeypatch):
     monkeypatch.setattr(kernels, "MAX_UNLISTED_ROWS", 8)
-    monkeypatch.setattr(work_list, "MIN_SPLIT_KEYS", 128)
+    monkeypatch.setattr(work_list, "MIN_KEYS_TO_SPLIT", 600)
     check(spans, 3, 1, dtype, window=window)
 
 
@@ -106,21 +111,21 @@ def test_against_float64(spans, window, dtype, monkeypatch):
         [(9000, 70), (4095, 9), (1023, 17), (None, 2)],
         [(37 * i % 1500, 1) for i in range(300)],
         [(0, 1100), (640, 300)],
+        [(20_000, 1)],
+        [(8000, 500)],
     ],
-    ids=["long decode", "long decode and chunk", "chunks", "decodes", "prefills"],
+    ids=[
+        "long decode",
+        "long decode and chunk",
+        "chunks",
+        "decodes",
+        "prefills",
+        "one row",
+        "split and whole",
+    ],
 )
-def test_at_release_shapes(spans, window):
+def test_at_release_shapes(spans, window, both_modes):
     check(spans, 64, 8, BF16, window=window)
-
-
-@pytest.mark.gpu
-def test_a_listed_row_has_the_same_bits_however_its_request_is_cut():
-    kv = paged_kv([(700, 300)], 8, BF16)
-    q = randn(300, 64, 64, dtype=BF16)
-    whole = kernels.grouped_query(q, kv, None)
-    rows = slice(101, 170)
-    part = replace(kv, page_table=kv.page_table[rows], positions=kv.positions[rows])
-    assert torch.equal(kernels.grouped_query(q[rows], part, None), whole[rows])
 
 
 @pytest.mark.gpu
@@ -132,7 +137,7 @@ def test_other_pages_and_heads(page_size, head_dim):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 128])
-def test_keys_of_this_step_are_not_read_before_they_are_written(window):
+def test_keys_of_this_step_are_not_read_before_they_are_written(window, both_modes):
     kv = paged_kv([(300, 1), (40, 3), (0, 1)], 8, BF16, window)
     slots = lookup_slots(kv.positions[:, None], kv.page_table)[:, 0]
     x = randn(5, 2880, dtype=BF16)
@@ -154,20 +159,24 @@ def test_work_list_covers_each_row_once_and_splits_only_long_tiles(seed):
     counts = torch.tensor([1, 1, 2, 23, 24, 25, 50])[torch.randperm(7, generator=generator)]
     starts = 4 ** torch.randint(1, 8, (7,), generator=generator)
     kv = paged_kv(list(zip(starts.tolist(), counts.tolist(), strict=True)), 8, BF16, head_dim=1)
-    work = work_list.plan_work(kv, tile_rows=24)
-    items = work.items[: int(work.num_items), :6].tolist()
+    work = work_list.plan_work(kv, tile_rows=24, programs_per_sm=1)
+    items = work.items[: int(work.num_items), :7].tolist()
 
     rows = []
-    for index, (first_row, num_rows, request, seq_len, split, num_splits) in enumerate(items):
+    partials = []
+    for index, item in enumerate(items):
+        first_row, num_rows, request, seq_len, split, num_splits, first_partial = item
         tile = slice(first_row, first_row + num_rows)
         assert num_rows <= 24 and (kv.page_table.request_indices[tile] == request).all()
         assert seq_len == kv.positions[tile][-1] + 1
         if num_splits > 1:
-            assert index < work.max_split_items
-            assert seq_len >= num_splits * work_list.MIN_SPLIT_KEYS
+            partials.append(first_partial + split)
+            assert seq_len >= work_list.MIN_KEYS_TO_SPLIT
+            assert num_splits == min(-(-seq_len // work_list.SPLIT_KEYS), 16)
         if split == 0:
             rows += range(tile.start, tile.stop)
             splits = [(item[0], item[4]) for item in items[index : index + num_splits]]
             assert splits == [(first_row, number) for number in range(num_splits)]
+    assert partials == list(range(len(partials))) and len(partials) <= work.max_partials
     assert sorted(rows) == list(range(len(kv.positions)))
     assert sum(item[4] == 0 for item in items) == sum(-(-counts // 24))

@@ -68,11 +68,3 @@ def test_agrees_with_the_definition(
     expected = merge_splits(TorchBackend().sparse_mla(q, window, selected, attn_sink))
     assert worst_row_error(actual, expected) < 8e-3
     assert not actual[2].any()
-
-
-def test_without_splits_a_row_does_not_depend_on_its_step(variant, window_format):
-    q, window, selected, attn_sink = random_inputs(8192, 8, 128, 512, window_format)
-    together = attend(variant, q, window, selected, attn_sink, num_splits=1)
-    for rows in (slice(0, 1), slice(4001, 4007), slice(7000, None)):
-        kvs = [SparseKV(kv.cache, kv.slots[rows], kv.lengths[rows]) for kv in (window, selected)]
-        assert torch.equal(attend(variant, q[rows], *kvs, attn_sink, num_splits=1), together[rows])

@@ -1,4 +1,5 @@
-// Paged grouped-query attention over the whole context, for heads of 64 bfloat16 channels.
+// Paged grouped-query attention, causal and with an optional window, for heads of 64 bfloat16
+// channels.
 //
 // Tiling. The work comes as a list of items: see triton/work_list.py. A *unit* is one KV head of an
 // item. It has up to BLOCK_QUERIES queries, each a (row, head of the group), which go through tiles
@@ -9,10 +10,14 @@
 //   - warpgroups 0 to 2, the consumers, have 64 queries each. With heads this small, the softmax
 //     takes longer than both products. So they take turns at the tensor cores, as in
 //     FlashAttention-3's ping-pong, and two are in their softmax while the third multiplies.
-// Key tiles start at multiples of BLOCK_KEYS, and a tile that a row cannot see changes nothing. So
-// unless its keys are split, this kernel gives a row the same bits in any item.
+// With very few rows there is no list, and a CTA has one KV head of one split of one row.
 //
-// The launcher defines BLOCK_QUERIES, HEAD_DIM, NUM_KV_HEADS, GROUP_SIZE and PAGE_SIZE.
+// A row gets the same bits in any item. Key tiles start at multiples of BLOCK_KEYS, and a tile or a
+// split that a row cannot see changes nothing. Each split has a softmax of its own, and they are
+// merged in their order, whether one unit goes through them all or each has its own.
+//
+// The launcher defines BLOCK_QUERIES, HEAD_DIM, NUM_KV_HEADS, GROUP_SIZE, PAGE_SIZE, MAX_SPLITS,
+// SPLIT_KEYS and WINDOW, which is 0 for none.
 
 #include "pipeline.cuh"
 #include "wgmma.cuh"
@@ -23,9 +28,11 @@ constexpr int HEAD_CHUNKS = HEAD_BYTES / CHUNK_BYTES;
 constexpr int SLOT_BYTES = 2 * NUM_KV_HEADS * HEAD_BYTES;  // all keys, then all values
 static_assert(HEAD_BYTES == SWIZZLE_BYTES && BLOCK_QUERIES == 3 * WGMMA_M,
               "the wgmma shapes and the shares of registers are written for these");
+static_assert(SPLIT_KEYS % BLOCK_KEYS == 0 && (!WINDOW || MAX_SPLITS == 1));
 
 constexpr int NUM_CONSUMERS = BLOCK_QUERIES / WGMMA_M;
-constexpr int CONSUMER_WARPS = NUM_CONSUMERS * WARPGROUP_SIZE / WARP_SIZE;
+constexpr int CONSUMER_THREADS = NUM_CONSUMERS * WARPGROUP_SIZE;
+constexpr int CONSUMER_WARPS = CONSUMER_THREADS / WARP_SIZE;
 constexpr int NUM_THREADS = (NUM_CONSUMERS + 1) * WARPGROUP_SIZE;
 constexpr int CONSUMER_REGISTERS = 160;
 constexpr int PRODUCER_REGISTERS = 32;
@@ -35,7 +42,7 @@ constexpr int PRODUCER_SYNC = 1;
 constexpr int TURN = 2;  // one id for each consumer
 
 constexpr int Q_STAGES = 2;
-constexpr int KV_STAGES = 5;
+constexpr int KV_STAGES = 4;
 
 // A thread's floats of the accumulators.
 constexpr int S_SIZE = WGMMA_M * BLOCK_KEYS / WARPGROUP_SIZE;
@@ -54,8 +61,44 @@ struct __align__(16) Item {
   int request;
   int seq_len;  // of the last row
   int split;
-  int num_splits;
-  int unused[2];
+  int num_splits;  // 1 if the item has all of its rows' keys
+  int first_partial;
+  int unused;
+};
+
+// The first position that the item's first row sees.
+DEVICE u32 first_key(const Item& item) {
+  return WINDOW ? max(item.seq_len - (item.num_rows - 1) - WINDOW, 0) : 0;
+}
+
+// Goes through an item's tiles of keys, one split after the other. It has at least one.
+struct KeyTiles {
+  u32 start;  // the tile's first position
+  u32 seq_len;
+  bool has_all_splits;
+
+  DEVICE explicit KeyTiles(const Item& item) {
+    start = WINDOW ? first_key(item) / BLOCK_KEYS * BLOCK_KEYS : item.split * SPLIT_KEYS;
+    seq_len = item.seq_len;
+    has_all_splits = item.num_splits == 1;
+  }
+
+  DEVICE bool exists() const { return start < seq_len; }
+
+  DEVICE bool starts_split() const {
+    return start % SPLIT_KEYS == 0 && start < MAX_SPLITS * SPLIT_KEYS;
+  }
+
+  DEVICE void advance() {
+    const u32 next_split = start / SPLIT_KEYS % MAX_SPLITS + 1;
+    start += BLOCK_KEYS;
+    if (start % SPLIT_KEYS == 0) {
+      start += (MAX_SPLITS - 1) * SPLIT_KEYS;  // past the other splits' turns
+    }
+    if (!exists() && has_all_splits && next_split < MAX_SPLITS) {
+      start = next_split * SPLIT_KEYS;
+    }
+  }
 };
 
 struct Unit {
@@ -69,21 +112,14 @@ struct Unit {
   DEVICE int seq_len(int query) const {
     return item.seq_len - (item.num_rows - 1 - query / GROUP_SIZE);
   }
-
-  // The splits share the key tiles evenly, and each has at least one.
-  DEVICE int first_key() const { return split_start(item.split); }
-  DEVICE int end_key() const { return split_start(item.split + 1); }
-  DEVICE int split_start(int split) const {
-    const u32 num_tiles = (item.seq_len + BLOCK_KEYS - 1) / BLOCK_KEYS;
-    return num_tiles * split / item.num_splits * BLOCK_KEYS;
-  }
 };
 
 struct SharedStorage {
   u8 q[Q_STAGES][BLOCK_QUERIES * HEAD_BYTES];
   u8 k[KV_STAGES][BLOCK_KEYS * HEAD_BYTES];
   u8 v[KV_STAGES][BLOCK_KEYS * HEAD_BYTES];
-  Unit units[Q_STAGES];  // each comes with its queries
+  float4 earlier_o[O_SIZE / 4][CONSUMER_THREADS];  // see `EarlierSplits`
+  Unit units[Q_STAGES];                            // each comes with its queries
   Pipeline<Q_STAGES> q_pipeline;
   Pipeline<KV_STAGES> kv_pipeline;
 };
@@ -100,6 +136,8 @@ DEVICE void cp_async_or_zeros(u32 dst, const void* src, bool is_read) {
                : "r"(dst), "l"(src), "r"(is_read ? CHUNK_BYTES : 0)
                : "memory");
 }
+
+DEVICE void prefetch_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -143,6 +181,34 @@ DEVICE Unit claim_unit(const Item* items, int num_units, u32* counter, bool is_f
   return unit;
 }
 
+// Without a work list: the CTA's only unit, unless its split gets no keys.
+DEVICE Unit unit_of_row(const i64* request_indices, const i64* positions) {
+  Unit unit;
+  unit.index = blockIdx.x;
+  Item& item = unit.item;
+  item.first_row = blockIdx.x / NUM_KV_HEADS / MAX_SPLITS;
+  item.num_rows = 1;
+  item.request = request_indices[item.first_row];
+  item.seq_len = positions[item.first_row] + 1;
+  item.split = blockIdx.x / NUM_KV_HEADS % MAX_SPLITS;
+  item.num_splits = min(cdiv(item.seq_len, SPLIT_KEYS), MAX_SPLITS);
+  item.first_partial = item.first_row * MAX_SPLITS;
+  return unit;
+}
+
+// Each thread brings one of the unit's first keys, and its value, as far as the L2 cache. That can
+// do no harm even if they have yet to be written.
+DEVICE void prefetch_keys_and_values(const Unit& unit, const u8* cache, const int* pages,
+                                     int max_pages) {
+  const u32 key = KeyTiles(unit.item).start + threadIdx.x;
+  if (key >= first_key(unit.item) && key < min(unit.item.seq_len, max_pages * PAGE_SIZE)) {
+    const i64 page = pages[(i64)unit.item.request * max_pages + key / PAGE_SIZE];
+    cache += (page * PAGE_SIZE + key % PAGE_SIZE) * SLOT_BYTES + unit.kv_head() * HEAD_BYTES;
+    prefetch_l2(cache);
+    prefetch_l2(cache + SLOT_BYTES / 2);
+  }
+}
+
 // The rest of the tile keeps what it held. That reaches only results which are not stored.
 DEVICE void load_queries(u8* tile, const Unit& unit, const u8* q, int stride_q, int thread) {
   const int chunk = thread % HEAD_CHUNKS;
@@ -154,23 +220,24 @@ DEVICE void load_queries(u8* tile, const Unit& unit, const u8* q, int stride_q, 
   }
 }
 
-// A position past the last row's, or without a page, gets zeros: its slot may hold NaN.
+// A position that no row sees, or without a page, gets zeros: its slot may hold NaN.
 DEVICE void load_keys_and_values(SharedStorage& smem, u32& iteration, const Unit& unit,
                                  const u8* cache, const int* pages, int max_pages, int thread) {
   constexpr int NUM_COPIES = BLOCK_KEYS / ROWS_AT_ONCE;
   const int row = thread / HEAD_CHUNKS;
   const int chunk = thread % HEAD_CHUNKS;
   const u32 seq_len = min(unit.item.seq_len, max_pages * PAGE_SIZE);
-  const u32 end_key = unit.end_key();
+  const u32 window_start = first_key(unit.item);
   pages += (i64)unit.item.request * max_pages;
   cache += unit.kv_head() * HEAD_BYTES + chunk * CHUNK_BYTES;
 
-  for (u32 start = unit.first_key(); start < end_key; start += BLOCK_KEYS, iteration++) {
+  for (KeyTiles tiles(unit.item); tiles.exists(); tiles.advance(), iteration++) {
+    const u32 start = tiles.start;
     u32 key_pages[NUM_COPIES];
     PRAGMA_UNROLL
     for (int i = 0; i < NUM_COPIES; i++) {
       const u32 key = start + row + i * ROWS_AT_ONCE;
-      key_pages[i] = key < seq_len ? pages[key / PAGE_SIZE] : 0;
+      key_pages[i] = key >= window_start && key < seq_len ? pages[key / PAGE_SIZE] : 0;
     }
 
     smem.kv_pipeline.producer_acquire(iteration);
@@ -242,24 +309,57 @@ struct __align__(16) Attention {
     }
   }
 
-  // Takes in the attention over other keys.
+  // Takes in the next split. The roundings are spelled out, so that they are the same wherever
+  // this is inlined.
   DEVICE void merge(const Attention& other) {
     float factor[2];
     float other_factor[2];
+    auto combine = [&](float value, float other_value, int half) {
+      return fmaf(value, factor[half], __fmul_rn(other_value, other_factor[half]));
+    };
     PRAGMA_UNROLL
     for (int half = 0; half < 2; half++) {
       factor[half] = raise_max(half, other.row_max[half]);
       other_factor[half] = exp2f(other.row_max[half] - row_max[half]);
-      row_sum[half] = row_sum[half] * factor[half] + other.row_sum[half] * other_factor[half];
+      row_sum[half] = combine(row_sum[half], other.row_sum[half], half);
     }
     PRAGMA_UNROLL
     for (int i = 0; i < O_SIZE; i++) {
-      o[i] = o[i] * factor[acc_row_half(i)] + other.o[i] * other_factor[acc_row_half(i)];
+      o[i] = combine(o[i], other.o[i], acc_row_half(i));
     }
   }
 };
 
 DEVICE Attention no_attention() { return {{}, {NO_SCORE, NO_SCORE}, {}}; }
+
+// The merged attention over the splits that a unit has finished. The registers have no room for a
+// second O, so that is in shared memory.
+struct EarlierSplits {
+  float row_max[2];
+  float row_sum[2];
+
+  DEVICE void store(SharedStorage& smem, const Attention& attention) {
+    PRAGMA_UNROLL
+    for (int i = 0; i < O_SIZE / 4; i++) {
+      smem.earlier_o[i][threadIdx.x] = ((const float4*)attention.o)[i];
+    }
+    PRAGMA_UNROLL
+    for (int half = 0; half < 2; half++) {
+      row_max[half] = attention.row_max[half];
+      row_sum[half] = attention.row_sum[half];
+    }
+  }
+
+  DEVICE Attention merged_with(const SharedStorage& smem, const Attention& next) const {
+    Attention merged = {{}, {row_max[0], row_max[1]}, {row_sum[0], row_sum[1]}};
+    PRAGMA_UNROLL
+    for (int i = 0; i < O_SIZE / 4; i++) {
+      ((float4*)merged.o)[i] = smem.earlier_o[i][threadIdx.x];
+    }
+    merged.merge(next);
+    return merged;
+  }
+};
 
 DEVICE void wait_for_tile(SharedStorage& smem, u32 iteration) {
   smem.kv_pipeline.consumer_wait(iteration);
@@ -297,14 +397,17 @@ DEVICE void pass_turn(int consumer) {
   bar_arrive(TURN + (consumer + 1) % NUM_CONSUMERS, 2 * WARPGROUP_SIZE);
 }
 
-// The thread's two queries see so many keys from the tile's start on. The first sees no more.
-DEVICE void mask_scores(float (&s)[S_SIZE], int num_visible, int other_num_visible) {
-  if (__any_sync(ALL_LANES, num_visible < BLOCK_KEYS)) {
+// The contexts of the thread's two queries end so many keys after the tile's start. The first ends
+// no later than the other.
+DEVICE void mask_scores(float (&s)[S_SIZE], int end, int other_end) {
+  if (WINDOW || __any_sync(ALL_LANES, end < BLOCK_KEYS)) {
     const int first_column = threadIdx.x % 4 * 2;
-    const int ends[] = {num_visible - first_column, other_num_visible - first_column};
+    const int ends[] = {end - first_column, other_end - first_column};
     PRAGMA_UNROLL
     for (int i = 0; i < S_SIZE; i++) {
-      s[i] = acc_column(i) < ends[acc_row_half(i)] ? s[i] : MASKED;
+      const int distance = ends[acc_row_half(i)] - 1 - acc_column(i);  // from key to query
+      const bool is_visible = WINDOW ? (u32)distance < WINDOW : distance >= 0;
+      s[i] = is_visible ? s[i] : MASKED;
     }
   }
 }
@@ -314,8 +417,12 @@ DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i
                         int query) {
   const int seq_lens[] = {unit.seq_len(query), unit.seq_len(query + 8)};
   const bool takes_turns = unit.num_queries() > (NUM_CONSUMERS - 1) * WGMMA_M;  // if all are here
-  const int end_key = unit.end_key();
-  int start = unit.first_key();
+  KeyTiles tiles(unit.item);
+  const bool has_several_splits = !WINDOW && tiles.has_all_splits && tiles.seq_len > SPLIT_KEYS;
+  EarlierSplits earlier = {};
+  if (has_several_splits) {
+    earlier.store(smem, no_attention());
+  }
   Attention attention = no_attention();
   float s[S_SIZE];
   bf16x2 p[S_SIZE / 2];
@@ -324,10 +431,10 @@ DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i
   start_scores(s, q, smem, iteration);
   wgmma_commit_and_wait();
   fence_accumulator(s);
-  mask_scores(s, seq_lens[0] - start, seq_lens[1] - start);
+  mask_scores(s, seq_lens[0] - tiles.start, seq_lens[1] - tiles.start);
   attention.softmax(s, p);
 
-  for (start += BLOCK_KEYS; start < end_key; start += BLOCK_KEYS, iteration++) {
+  for (tiles.advance(); tiles.exists(); tiles.advance(), iteration++) {
     wait_for_tile(smem, iteration + 1);
     if (takes_turns) {
       wait_for_turn(consumer);
@@ -342,7 +449,11 @@ DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i
     fence_accumulator(s);
     fence_accumulator(attention.o);
     smem.kv_pipeline.consumer_release(iteration);
-    mask_scores(s, seq_lens[0] - start, seq_lens[1] - start);
+    if (!WINDOW && tiles.starts_split()) {
+      earlier.store(smem, earlier.merged_with(smem, attention));
+      attention = no_attention();
+    }
+    mask_scores(s, seq_lens[0] - tiles.start, seq_lens[1] - tiles.start);
     attention.softmax(s, p);
   }
 
@@ -350,13 +461,15 @@ DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i
   wgmma_commit_and_wait();
   fence_accumulator(attention.o);
   smem.kv_pipeline.consumer_release(iteration++);
+  if (has_several_splits) {
+    attention = earlier.merged_with(smem, attention);
+  }
   return attention;
 }
 
 // For a warpgroup that has none of the unit's queries.
 DEVICE void skip_tiles(SharedStorage& smem, u32& iteration, const Unit& unit) {
-  const int end_key = unit.end_key();
-  for (int start = unit.first_key(); start < end_key; start += BLOCK_KEYS, iteration++) {
+  for (KeyTiles tiles(unit.item); tiles.exists(); tiles.advance(), iteration++) {
     smem.kv_pipeline.consumer_wait(iteration);
     smem.kv_pipeline.consumer_release(iteration);
   }
@@ -368,7 +481,7 @@ DEVICE bool merge_splits(Attention& attention, const Unit& unit, float4* partial
                          int warp, int lane) {
   constexpr int NUM_VECTORS = sizeof(Attention) / sizeof(float4);
   auto partial_of = [&](int split) {
-    const int index = unit.index + (split - unit.item.split) * NUM_KV_HEADS;
+    const int index = (unit.item.first_partial + split) * NUM_KV_HEADS + unit.kv_head();
     return index * CONSUMER_WARPS + warp;
   };
   auto vectors_of = [&](int split) {
@@ -429,7 +542,7 @@ DEVICE void store_output(Attention& attention, const Unit& unit, const float* at
   }
 }
 
-// The grid is (SMs, 1).
+// The grid is (SMs, 1); or without a work list (rows * MAX_SPLITS * NUM_KV_HEADS, 1).
 extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) grouped_query(
     const u8* q,             // bfloat16 [rows, heads, HEAD_DIM]
     int stride_q,            // in elements, from row to row
@@ -438,8 +551,10 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) grouped_query(
     const u8* cache,         // bfloat16 [slots, 2, NUM_KV_HEADS, HEAD_DIM]
     const int* pages,        // [requests, max_pages]; 0 is no page
     int max_pages,
-    const Item* items,
+    const Item* items,  // with the next, a work list; or null
     const int* num_items,
+    const i64* request_indices,  // [rows]; these two stand in for one
+    const i64* positions,
     float4* partials,  // an `Attention` for each consumer thread of each unit that is a split
     u32* counters      // zeros: one for claims, then one for each consumer warp of those units
 ) {
@@ -447,6 +562,17 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) grouped_query(
   SharedStorage& smem = *(SharedStorage*)shared_memory;
   const int warp = warp_uniform(threadIdx.x / WARP_SIZE);
   const int lane = threadIdx.x % WARP_SIZE;
+  if (!items) {  // triton/grouped_query.py says why the rows can be read before the wait
+    const Unit unit = unit_of_row(request_indices, positions);
+    if (unit.item.split >= unit.item.num_splits) {
+      return;
+    }
+    prefetch_keys_and_values(unit, cache, pages, max_pages);
+    if (threadIdx.x == 0) {
+      smem.units[0] = unit;
+      smem.units[1].index = -1;
+    }
+  }
   if (threadIdx.x == 0) {
     smem.q_pipeline.init(WARPGROUP_SIZE + 1, CONSUMER_WARPS);  // one more arrival, for the unit
     smem.kv_pipeline.init(WARPGROUP_SIZE, CONSUMER_WARPS);
@@ -459,13 +585,15 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) grouped_query(
   if (warp >= CONSUMER_WARPS) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     const int thread = threadIdx.x % WARPGROUP_SIZE;
-    const int num_units = __ldcg(num_items) * NUM_KV_HEADS;
+    const int num_units = items ? __ldcg(num_items) * NUM_KV_HEADS : 0;
     for (u32 q_iteration = 0;; q_iteration++) {
       const int stage = smem.q_pipeline.stage(q_iteration);
       if (thread == 0) {
-        const Unit unit = claim_unit(items, num_units, counters, q_iteration == 0);
-        smem.q_pipeline.producer_acquire(q_iteration);
-        smem.units[stage] = unit;
+        if (items) {
+          const Unit unit = claim_unit(items, num_units, counters, q_iteration == 0);
+          smem.q_pipeline.producer_acquire(q_iteration);
+          smem.units[stage] = unit;
+        }
         mbarrier_arrive(smem.q_pipeline.full_barrier(q_iteration));
       }
       bar_sync(PRODUCER_SYNC, WARPGROUP_SIZE);
@@ -499,7 +627,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) grouped_query(
         const i64 q_tile = make_descriptor(smem.q[stage] + warpgroup_query * HEAD_BYTES);
         Attention attention = attend(smem, kv_iteration, unit, q_tile, consumer, query);
         bool stores = warp_query < unit.num_queries();
-        if (stores && unit.item.num_splits > 1) {
+        if (MAX_SPLITS > 1 && stores && unit.item.num_splits > 1) {
           stores = merge_splits(attention, unit, partials, counters + 1, warp, lane);
         }
         if (stores) {

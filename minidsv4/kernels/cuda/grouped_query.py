@@ -1,4 +1,4 @@
-"""Launches grouped_query.cu: paged attention over the whole context, for heads of 64 channels."""
+"""Launches grouped_query.cu: paged attention for heads of 64 channels."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,8 @@ from torch import Tensor
 from minidsv4.kernels.cuda import runtime
 from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.attention import PagedKV
-from minidsv4.kernels.triton.work_list import arrival_counters, plan_work
+from minidsv4.kernels.sizes import next_power_of_2
+from minidsv4.kernels.triton.work_list import MAX_SPLITS, SPLIT_KEYS, arrival_counters, plan_work
 
 BLOCK_QUERIES = 192
 HEAD_DIM = 64
@@ -17,8 +18,7 @@ PARTIAL_FLOATS = HEAD_DIM + 8  # of a query: its channels, and a maximum and a s
 def supports(q: Tensor, kv: PagedKV) -> bool:
     _, num_heads, head_dim = q.shape
     return (
-        not kv.window
-        and head_dim == HEAD_DIM
+        head_dim == HEAD_DIM
         and num_heads // kv.cache.shape[2] <= BLOCK_QUERIES
         and q.dtype == kv.cache.dtype == torch.bfloat16
         and current_gpu().is_hopper
@@ -27,8 +27,10 @@ def supports(q: Tensor, kv: PagedKV) -> bool:
 
 def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
     assert attn_sink is None or attn_sink.dtype == torch.float32
+    num_rows, num_heads, _ = q.shape
     num_kv_heads = kv.cache.shape[2]
-    group_size = q.shape[1] // num_kv_heads
+    group_size = num_heads // num_kv_heads
+    max_splits = 1 if kv.window else MAX_SPLITS.value
     kernel = runtime.load_kernel(
         "grouped_query",
         BLOCK_QUERIES=BLOCK_QUERIES,
@@ -36,11 +38,25 @@ def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
         NUM_KV_HEADS=num_kv_heads,
         GROUP_SIZE=group_size,
         PAGE_SIZE=kv.page_table.page_size,
+        WINDOW=kv.window or 0,
+        MAX_SPLITS=max_splits,
+        SPLIT_KEYS=SPLIT_KEYS,
     )
-    work = plan_work(kv, tile_rows=BLOCK_QUERIES // group_size)
-    max_split_queries = work.max_split_items * num_kv_heads * BLOCK_QUERIES
+
+    # A work list only costs time if each split of each row can have an SM to itself.
+    work = None
+    max_partials = num_rows * max_splits
+    num_ctas = max_partials * num_kv_heads
+    if num_ctas > current_gpu().num_sms:
+        work = plan_work(kv, tile_rows=BLOCK_QUERIES // group_size, programs_per_sm=1)
+        max_partials = work.max_partials
+        num_ctas = current_gpu().num_sms
+
+    max_split_queries = max_partials * num_kv_heads * BLOCK_QUERIES
     partials = q.new_empty(max_split_queries, PARTIAL_FLOATS, dtype=torch.float32)
-    counters = arrival_counters(q.device, 1 + max_split_queries // QUERIES_PER_WARP)
+    counters = arrival_counters(
+        q.device, 1 + next_power_of_2(max_split_queries // QUERIES_PER_WARP)
+    )
     out = q.new_empty(q.shape)
     pages = kv.page_table.pages
     args = (
@@ -51,10 +67,12 @@ def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
         kv.cache,
         pages,
         pages.shape[1],
-        work.items,
-        work.num_items,
+        work.items if work else None,
+        work.num_items if work else None,
+        kv.page_table.request_indices,
+        kv.positions,
         partials,
         counters,
     )
-    kernel.launch((current_gpu().num_sms, 1), args)
+    kernel.launch((num_ctas, 1), args)
     return out

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from minidsv4.kernels.cuda import runtime
 from minidsv4.kernels.gpu import current_gpu
+from minidsv4.kernels.invariance import is_batch_invariant
 from minidsv4.kernels.ops.attention import AttentionSplits, SparseKV
 from minidsv4.kernels.ops.quantization import COMPRESSED_FORMAT, V4_KV_FORMAT, WINDOW_FORMAT
 from minidsv4.kernels.sizes import cdiv
@@ -51,7 +52,10 @@ def supports(q: Tensor, window: SparseKV, selected: SparseKV | None) -> bool:
 
 
 def choose_variant(num_rows: int, num_heads: int) -> Variant:
-    return NARROW if num_rows <= MAX_NARROW_ROWS.get(num_heads, 0) else WIDE
+    max_narrow_rows = MAX_NARROW_ROWS.get(num_heads, 0)
+    if is_batch_invariant():  # the two round differently, so all steps take that of large ones
+        return NARROW if max_narrow_rows == math.inf else WIDE
+    return NARROW if num_rows <= max_narrow_rows else WIDE
 
 
 def run(

@@ -4,6 +4,9 @@
 A step of many rows follows a work list, in which a request's rows share their keys. In a step of
 few rows, making that list would take longer than it saves, so each row is a tile by itself. On
 Hopper, heads of 64 channels have a CUDA kernel for each of the two cases.
+
+For batch invariance every step takes the path of many rows. There a row's keys fall into the same
+tiles and splits in any step, and the splits are merged in their order.
 """
 
 import functools
@@ -17,22 +20,32 @@ from torch import Tensor
 from minidsv4.kernels.cuda import grouped_query as cuda_listed
 from minidsv4.kernels.cuda import grouped_query_decode as cuda_decode
 from minidsv4.kernels.gpu import current_gpu
+from minidsv4.kernels.invariance import is_batch_invariant
 from minidsv4.kernels.ops.attention import PagedKV
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.launch import PROGRAMS_TO_FILL_GPU, launch, pdl_wait
-from minidsv4.kernels.triton.online_softmax import NO_SCORE, attend_tile, initial_row_sum, load_sink
+from minidsv4.kernels.triton.online_softmax import (
+    NO_SCORE,
+    attend_tile,
+    initial_row_sum,
+    load_sink,
+    merge_attention,
+)
 from minidsv4.kernels.triton.paging import find_slots
 from minidsv4.kernels.triton.work_list import (
     MAX_SPLITS,
-    MIN_SPLIT_KEYS,
+    SPLIT_KEYS,
     Item,
     arrival_counters,
+    count_splits,
     load_item,
     plan_work,
 )
 
 MAX_UNLISTED_ROWS = 64
 MAX_GRID_Y = 65535
+PROGRAMS_PER_SM = 2  # that run at once, at least
+SPARE_PROGRAMS_PER_SM = 8  # for the items beyond a prefill's: decodes and splits
 MIN_DOT_SIZE = 16  # of each axis of a tile product
 SCRATCH_BYTES = 4096  # of shared memory, for slots and reductions
 
@@ -50,11 +63,18 @@ LISTED_WINDOW_TILING = Tiling(block_q=64, block_n=32, num_stages=5)  # fewer key
 
 
 @triton.jit
-def _store_split(partials_ptr, lse_ptr, indices, out, lse, mask):
-    BLOCK_D: tl.constexpr = out.shape[1]
+def _no_attention(BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr):
+    row_max = tl.full((BLOCK_Q,), NO_SCORE, tl.float32)
+    return row_max, initial_row_sum(row_max), tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+
+
+@triton.jit
+def _store_split(partials_ptr, stats_ptr, indices, row_max, row_sum, acc, mask):
+    BLOCK_D: tl.constexpr = acc.shape[1]
     offs_d = tl.arange(0, BLOCK_D)[None, :]
-    tl.store(partials_ptr + indices[:, None] * BLOCK_D + offs_d, out, mask[:, None])
-    tl.store(lse_ptr + indices, lse, mask)
+    tl.store(partials_ptr + indices[:, None] * BLOCK_D + offs_d, acc, mask[:, None])
+    tl.store(stats_ptr + 2 * indices, row_max, mask)
+    tl.store(stats_ptr + 2 * indices + 1, row_sum, mask)
 
 
 @triton.jit
@@ -67,12 +87,12 @@ def _arrives_last(counter_ptr, num_splits):
 
 
 @triton.jit
-def _merge_splits(partials_ptr, lse_ptr, indices, stride, num_splits, mask, BLOCK_D: tl.constexpr):
+def _merge_splits(
+    partials_ptr, stats_ptr, indices, stride, num_splits, mask, BLOCK_D: tl.constexpr
+):
     """Attention over all keys, from the splits' at `indices`, `indices + stride` and so on."""
     offs_d = tl.arange(0, BLOCK_D)[None, :]
-    lse_max = tl.full(indices.shape, NO_SCORE, tl.float32)
-    weight_sum = tl.zeros(indices.shape, tl.float32)
-    acc = tl.zeros((indices.shape[0], BLOCK_D), tl.float32)
+    row_max, row_sum, acc = _no_attention(indices.shape[0], BLOCK_D)
     # Small tiles leave registers to load several splits at once.
     AT_ONCE: tl.constexpr = 4 if indices.shape[0] * BLOCK_D <= 2048 else 1
     for first_split in range(0, num_splits, AT_ONCE):
@@ -80,16 +100,23 @@ def _merge_splits(partials_ptr, lse_ptr, indices, stride, num_splits, mask, BLOC
             split = first_split + offset
             split_indices = indices + split * stride
             exists = mask & (split < num_splits)
-            lse = tl.load(lse_ptr + split_indices, exists, NO_SCORE, cache_modifier=".cg")
+            stats_ptrs = stats_ptr + 2 * split_indices
+            split_max = tl.load(stats_ptrs, exists, NO_SCORE, cache_modifier=".cg")
+            split_sum = tl.load(stats_ptrs + 1, exists, 0, cache_modifier=".cg")
             partial_ptrs = partials_ptr + split_indices[:, None] * BLOCK_D + offs_d
-            partial = tl.load(partial_ptrs, exists[:, None], 0, cache_modifier=".cg")
-            new_max = tl.maximum(lse_max, lse)
-            rescale = tl.exp(lse_max - new_max)
-            weight = tl.exp(lse - new_max)
-            weight_sum = weight_sum * rescale + weight
-            acc = acc * rescale[:, None] + partial * weight[:, None]
-            lse_max = new_max
-    return acc / weight_sum[:, None]
+            split_acc = tl.load(partial_ptrs, exists[:, None], 0, cache_modifier=".cg")
+            row_max, row_sum, acc = merge_attention(
+                row_max, row_sum, acc, split_max, split_sum, split_acc
+            )
+    return acc / row_sum[:, None]
+
+
+@triton.jit
+def _count_tiles(num_tiles, split, num_splits, TURN_TILES: tl.constexpr):
+    """How many of the tiles a split gets, if the splits take TURN_TILES at a time in turn."""
+    round_tiles = num_splits * TURN_TILES
+    in_last_round = tl.maximum(num_tiles % round_tiles - split * TURN_TILES, 0)
+    return num_tiles // round_tiles * TURN_TILES + tl.minimum(in_last_round, TURN_TILES)
 
 
 @triton.jit
@@ -108,7 +135,10 @@ def _item_of_row(
     seq_len = tl.load(positions_ptr + row).to(tl.int32) + 1
     num_keys = tl.minimum(seq_len, WINDOW) if WINDOW else seq_len
     num_splits = tl.minimum(tl.cdiv(num_keys, BLOCK_N), max_splits)
-    return Item(row, tl.full((), 1, tl.int32), request, seq_len, index // num_rows, num_splits)
+    split = index // num_rows
+    return Item(
+        row, tl.full((), 1, tl.int32), request, seq_len, split, num_splits, row * max_splits
+    )
 
 
 @triton.jit(
@@ -124,7 +154,7 @@ def grouped_query_kernel(
     pages_ptr,
     max_pages,
     partials_ptr,  # with the next two; None if no item is split
-    lse_ptr,
+    stats_ptr,
     counters_ptr,
     items_ptr,  # with the next, a work list; or None
     num_items_ptr,
@@ -132,6 +162,8 @@ def grouped_query_kernel(
     positions_ptr,
     num_rows,
     max_splits,
+    BATCH_INVARIANT: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,  # that a split takes in its turn
     WINDOW: tl.constexpr,  # 0 for none
     PAGE_SIZE: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
@@ -146,6 +178,9 @@ def grouped_query_kernel(
     An item's queries of one KV head share each tile of BLOCK_N keys, so it is read once for all of
     them. The first split also takes the attention sink, and the last to end merges them all.
     """
+    TURN_TILES: tl.constexpr = SPLIT_KEYS // BLOCK_N
+    # Then an item with all of its keys goes through their splits, as separate items would.
+    ALWAYS_SPLITS: tl.constexpr = BATCH_INVARIANT and not WINDOW
     kv_head = tl.program_id(0)
     offs_q = tl.arange(0, BLOCK_Q)
     offs_d = tl.arange(0, BLOCK_D)[None, :]
@@ -160,10 +195,8 @@ def grouped_query_kernel(
             item = _item_of_row(
                 index, request_indices_ptr, positions_ptr, num_rows, max_splits, WINDOW, BLOCK_N
             )
-            first_partial = item.first_row * max_splits
         else:
             item = load_item(items_ptr, index)
-            first_partial = index - item.split
 
         if item.split < item.num_splits:
             mask_q = offs_q < item.num_rows * GROUP_SIZE
@@ -173,51 +206,61 @@ def grouped_query_kernel(
             q_ptrs = q_ptr + (rows * stride_q + heads * HEAD_DIM)[:, None] + offs_d
             q = tl.load(q_ptrs, mask_q[:, None] & mask_d, 0)
 
-            # Key tiles start at multiples of BLOCK_N, so that a row's sums do not depend on its
-            # neighbours. But a row by itself starts at its window, which saves it a tile.
             first_key = tl.maximum(first_seq_len - WINDOW, 0) if WINDOW else 0
-            origin = first_key if item.num_rows == 1 else first_key // BLOCK_N * BLOCK_N
+            origin = first_key // BLOCK_N * BLOCK_N
+            if not BATCH_INVARIANT:  # a row by itself saves a tile by starting at its window
+                origin = first_key if item.num_rows == 1 else origin
             num_tiles = tl.cdiv(item.seq_len - origin, BLOCK_N)
-            start = origin + num_tiles * item.split // item.num_splits * BLOCK_N
-            end = origin + num_tiles * (item.split + 1) // item.num_splits * BLOCK_N
+            num_splits = item.num_splits
+            if ALWAYS_SPLITS:
+                num_splits = count_splits(item.seq_len, SPLIT_KEYS)
 
-            row_max = tl.full((BLOCK_Q,), NO_SCORE, tl.float32)
-            if attn_sink_ptr is not None:
-                row_max = load_sink(attn_sink_ptr, heads, item.split == 0)
-            row_sum = initial_row_sum(row_max)
-            acc = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-            for tile_start in range(start, end, BLOCK_N):
-                offs_n = tile_start + tl.arange(0, BLOCK_N)
-                is_read = (offs_n >= first_key) & (offs_n < item.seq_len)
-                slots = find_slots(
-                    offs_n, is_read, pages_ptr, max_pages, item.request, PAGE_SIZE, PAGE_SIZE
-                )
-                key_indices = slots.to(tl.int64)[:, None] * 2 * NUM_KV_HEADS + kv_head
-                key_ptrs = cache_ptr + key_indices * HEAD_DIM + offs_d
-                mask_kv = (slots[:, None] >= 0) & mask_d
-                keys = tl.load(key_ptrs, mask_kv, 0).to(q.dtype)
-                values = tl.load(key_ptrs + NUM_KV_HEADS * HEAD_DIM, mask_kv, 0).to(q.dtype)
-                visible = offs_n[None, :] < seq_lens[:, None]
-                if WINDOW:
-                    visible &= offs_n[None, :] >= (seq_lens - WINDOW)[:, None]
-                row_max, row_sum, acc = attend_tile(
-                    q, keys, values, visible, HEAD_DIM**-0.5, row_max, row_sum, acc
-                )
+            row_max, row_sum, acc = _no_attention(BLOCK_Q, BLOCK_D)
+            for offset in range(num_splits // item.num_splits if ALWAYS_SPLITS else 1):
+                split = item.split + offset
+                split_max, split_sum, split_acc = _no_attention(BLOCK_Q, BLOCK_D)
+                if attn_sink_ptr is not None:
+                    split_max = load_sink(attn_sink_ptr, heads, split == 0)
+                    split_sum = initial_row_sum(split_max)
+                for step in range(_count_tiles(num_tiles, split, num_splits, TURN_TILES)):
+                    turn = step // TURN_TILES * num_splits + split
+                    tile = turn * TURN_TILES + step % TURN_TILES
+                    offs_n = origin + tile * BLOCK_N + tl.arange(0, BLOCK_N)
+                    is_read = (offs_n >= first_key) & (offs_n < item.seq_len)
+                    slots = find_slots(
+                        offs_n, is_read, pages_ptr, max_pages, item.request, PAGE_SIZE, PAGE_SIZE
+                    )
+                    key_indices = slots.to(tl.int64)[:, None] * 2 * NUM_KV_HEADS + kv_head
+                    key_ptrs = cache_ptr + key_indices * HEAD_DIM + offs_d
+                    mask_kv = (slots[:, None] >= 0) & mask_d
+                    keys = tl.load(key_ptrs, mask_kv, 0).to(q.dtype)
+                    values = tl.load(key_ptrs + NUM_KV_HEADS * HEAD_DIM, mask_kv, 0).to(q.dtype)
+                    visible = offs_n[None, :] < seq_lens[:, None]
+                    if WINDOW:
+                        visible &= offs_n[None, :] >= (seq_lens - WINDOW)[:, None]
+                    split_max, split_sum, split_acc = attend_tile(
+                        q, keys, values, visible, HEAD_DIM**-0.5, split_max, split_sum, split_acc
+                    )
+                if ALWAYS_SPLITS:
+                    row_max, row_sum, acc = merge_attention(
+                        row_max, row_sum, acc, split_max, split_sum, split_acc
+                    )
+                else:
+                    row_max, row_sum, acc = split_max, split_sum, split_acc
 
-            out = acc / row_sum[:, None]
             out_heads = rows * NUM_KV_HEADS * GROUP_SIZE + heads
             out_ptrs = out_ptr + out_heads[:, None] * HEAD_DIM + offs_d
             if item.num_splits == 1:
-                tl.store(out_ptrs, out, mask_q[:, None] & mask_d)
+                tl.store(out_ptrs, acc / row_sum[:, None], mask_q[:, None] & mask_d)
             elif partials_ptr is not None:
-                unit = first_partial * NUM_KV_HEADS + kv_head
+                unit = item.first_partial * NUM_KV_HEADS + kv_head
                 indices = unit * BLOCK_Q + offs_q
                 stride = NUM_KV_HEADS * BLOCK_Q
-                lse = row_max + tl.log(row_sum)
-                _store_split(partials_ptr, lse_ptr, indices + item.split * stride, out, lse, mask_q)
+                split_indices = indices + item.split * stride
+                _store_split(partials_ptr, stats_ptr, split_indices, row_max, row_sum, acc, mask_q)
                 if _arrives_last(counters_ptr + unit, item.num_splits):
                     merged = _merge_splits(
-                        partials_ptr, lse_ptr, indices, stride, item.num_splits, mask_q, BLOCK_D
+                        partials_ptr, stats_ptr, indices, stride, item.num_splits, mask_q, BLOCK_D
                     )
                     tl.store(out_ptrs, merged, mask_q[:, None] & mask_d)
 
@@ -267,25 +310,24 @@ def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, is_listed: bool) -> T
     if is_listed:
         tiling = _fit_tiling(LISTED_WINDOW_TILING if kv.window else LISTED_TILING, *sizes)
         tile_rows = tiling.block_q // group_size
-        work = plan_work(kv, tile_rows)
-        max_split_items = work.max_split_items
-        # One for each item of a prefill. Decodes have more items, and programs then take several.
-        num_programs = min(cdiv(num_rows, tile_rows) + max_split_items, MAX_GRID_Y)
-        may_split = not kv.window or kv.window >= 2 * MIN_SPLIT_KEYS
+        work = plan_work(kv, tile_rows, PROGRAMS_PER_SM)
+        max_partials = work.max_partials
+        spare_programs = cdiv(SPARE_PROGRAMS_PER_SM * current_gpu().num_sms, num_kv_heads)
+        num_programs = min(cdiv(num_rows, tile_rows) + spare_programs, len(work.items), MAX_GRID_Y)
     else:
         tiling = _fit_tiling(ROW_TILING, *sizes)
         splits_to_fill_gpu = 2 * PROGRAMS_TO_FILL_GPU // (next_power_of_2(num_rows) * num_kv_heads)
         num_key_tiles = cdiv(kv.window, tiling.block_n) if kv.window else MAX_SPLITS.value
         max_splits = max(1, min(splits_to_fill_gpu, num_key_tiles, MAX_SPLITS.value))
-        num_programs = max_split_items = num_rows * max_splits
-        may_split = max_splits > 1
+        num_programs = num_rows * max_splits
+        max_partials = num_programs if max_splits > 1 else 0
 
-    partials = lse = counters = None
-    if may_split:
-        shape = (max_split_items, num_kv_heads, tiling.block_q)
+    partials = stats = counters = None
+    if max_partials:
+        shape = (max_partials, num_kv_heads, tiling.block_q)
         partials = q.new_empty(*shape, block_d, dtype=torch.float32)
-        lse = partials.new_empty(shape)
-        counters = arrival_counters(q.device, next_power_of_2(max_split_items * num_kv_heads))
+        stats = partials.new_empty(*shape, 2)  # row_max and row_sum
+        counters = arrival_counters(q.device, next_power_of_2(max_partials * num_kv_heads))
     out = q.new_empty(q.shape)
     launch(
         grouped_query_kernel,
@@ -298,7 +340,7 @@ def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, is_listed: bool) -> T
         pages_ptr=kv.page_table.pages,
         max_pages=kv.page_table.pages.shape[1],
         partials_ptr=partials,
-        lse_ptr=lse,
+        stats_ptr=stats,
         counters_ptr=counters,
         items_ptr=work.items if work else None,
         num_items_ptr=work.num_items if work else None,
@@ -306,6 +348,8 @@ def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, is_listed: bool) -> T
         positions_ptr=kv.positions,
         num_rows=num_rows,
         max_splits=max_splits,
+        BATCH_INVARIANT=is_batch_invariant(),
+        SPLIT_KEYS=SPLIT_KEYS if is_listed else tiling.block_n,
         WINDOW=kv.window or 0,
         PAGE_SIZE=kv.page_table.page_size,
         NUM_KV_HEADS=num_kv_heads,
@@ -324,7 +368,7 @@ def grouped_query(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
 
     That is safe because a GEMM makes q, and lets no kernel start until all earlier ones have ended.
     """
-    is_listed = len(q) > MAX_UNLISTED_ROWS
+    is_listed = len(q) > MAX_UNLISTED_ROWS or is_batch_invariant()
     cuda_kernel = cuda_listed if is_listed else cuda_decode
     if cuda_kernel.supports(q, kv):
         return cuda_kernel.run(q, kv, attn_sink)

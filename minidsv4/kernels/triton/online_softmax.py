@@ -38,3 +38,17 @@ def attend_tile(q, keys, values, visible, softmax_scale, row_max, row_sum, acc):
     row_sum = row_sum * rescale + tl.sum(probs, 1)
     acc = dot(probs.to(q.dtype), values, acc * rescale[:, None])
     return new_max, row_sum, acc
+
+
+@triton.jit
+def merge_attention(row_max, row_sum, acc, other_max, other_sum, other_acc):
+    """Take in the softmax over other keys.
+
+    The multiply-adds are spelled out, so that they round alike wherever this is inlined.
+    """
+    new_max = tl.maximum(row_max, other_max)
+    factor = tl.exp(row_max - new_max)
+    other_factor = tl.exp(other_max - new_max)
+    row_sum = tl.fma(row_sum, factor, other_sum * other_factor)
+    acc = tl.fma(acc, factor[:, None].broadcast_to(acc.shape), other_acc * other_factor[:, None])
+    return new_max, row_sum, acc

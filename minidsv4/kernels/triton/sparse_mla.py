@@ -2,6 +2,9 @@
 """Sparse MLA: each row attends to lists of slots, whose entries are dequantised as they are read.
 
 DeepSeek's head shape on Hopper goes to CUDA, because Triton cannot keep the tensor cores busy.
+
+In each kernel a row's sums follow its own lists, and a tile without slots changes nothing. So for
+batch invariance it is enough that every step takes the same kernel, without splits.
 """
 
 import triton
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from minidsv4.kernels.cuda import sparse_mla as cuda_mla
 from minidsv4.kernels.gpu import current_gpu
+from minidsv4.kernels.invariance import is_batch_invariant
 from minidsv4.kernels.ops.attention import AttentionSplits, SparseKV
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.attention import empty_splits
@@ -138,6 +142,8 @@ def _plan_splits(
     block_keys: int,
     num_programs: int,
 ) -> AttentionSplits:
+    if is_batch_invariant():
+        return AttentionSplits(q.new_empty(q.shape)[:, :, None])
     num_rows, num_heads, _ = q.shape
     num_key_tiles = cdiv(window.slots.shape[1], block_keys)
     if selected:

@@ -2,8 +2,11 @@
 """Plans a step's grouped-query attention on the device, as FlashInfer's `plan` does on the host.
 
 In a CUDA graph the host knows neither which rows are one request's nor how long their contexts are.
-So one small kernel cuts the rows into *tiles* of one request each, and splits the keys of the tiles
-that would take too large a share of the step. An *item* is one split of one tile.
+So one small kernel cuts the rows into *tiles* of one request each.
+
+A context is dealt out to MAX_SPLITS *splits* in turn, SPLIT_KEYS keys at a time. So a key's split
+follows from its position alone. An *item* is a tile with all of its splits, or, if that would take
+too large a share of the step, with one of them. A window is never split.
 """
 
 import functools
@@ -17,13 +20,13 @@ from torch import Tensor
 
 from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.ops.attention import PagedKV
-from minidsv4.kernels.sizes import next_power_of_2
+from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 
 ITEM_SIZE = tl.constexpr(8)  # an `Item`'s fields, and padding
 MAX_SPLITS = tl.constexpr(16)  # one program merges them all
-MIN_SPLIT_KEYS = 1024  # with fewer, the merge costs more than the split saves
-UNITS_PER_SM = 8  # items times KV heads, in a step that is split; the last leave some SMs idle
+SPLIT_KEYS = 512  # a multiple of every kernel's tile of keys
+MIN_KEYS_TO_SPLIT = 2048  # with fewer, the merge costs more than the splits save
 
 
 class Item(NamedTuple):
@@ -34,16 +37,17 @@ class Item(NamedTuple):
     request: tl.tensor
     seq_len: tl.tensor  # of the last row
     split: tl.tensor
-    num_splits: tl.tensor
+    num_splits: tl.tensor  # 1 if the item has all of the tile's keys
+    first_partial: tl.tensor  # where the tile's split 0 leaves its result; the others follow
 
 
 @dataclass(frozen=True)
 class WorkList:
-    """Long items come first, and the splits of a tile are consecutive."""
+    """Whole tiles come first. The splits are short, so they fill the gaps that those leave."""
 
     items: Tensor  # int32 [at most, ITEM_SIZE]
     num_items: Tensor  # int32 [1]
-    max_split_items: int  # the items of tiles with several splits lie among so many first ones
+    max_partials: int  # at most so many items are splits
 
 
 @functools.cache
@@ -57,17 +61,23 @@ def _minimum(a, b):
     return tl.minimum(a, b)
 
 
-@triton.jit(do_not_specialize=["num_rows", "tile_rows", "max_keys", "max_split_items"])
+@triton.jit
+def count_splits(seq_len, SPLIT_KEYS: tl.constexpr):
+    """Those that get keys."""
+    return tl.minimum(tl.cdiv(seq_len, SPLIT_KEYS), MAX_SPLITS)
+
+
+@triton.jit(do_not_specialize=["num_rows", "tile_rows", "max_split_tiles"])
 def work_list_kernel(
     request_indices_ptr,
     positions_ptr,
     num_rows,
     tile_rows,
-    max_keys,  # that a row reads
-    max_split_items,
+    max_split_tiles,  # as many as the GPU works on at once; or 0
     items_ptr,
     num_items_ptr,
-    MIN_SPLIT_KEYS: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
+    MIN_KEYS_TO_SPLIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ):
     """One program. A tile's first row stands for it.
@@ -88,21 +98,27 @@ def work_list_kernel(
     starts_tile = is_row & ((requests != previous) | (row_counts == tile_rows))
     seq_lens = positions + row_counts
 
-    num_keys = tl.where(starts_tile, tl.minimum(seq_lens, max_keys), 0)
-    even_share = tl.cdiv(tl.sum(num_keys.to(tl.int64)), max_split_items).to(tl.int32)
-    num_shares = num_keys // tl.maximum(even_share, MIN_SPLIT_KEYS)
-    num_splits = tl.where(starts_tile, tl.minimum(tl.maximum(num_shares, 1), MAX_SPLITS), 0)
+    # A tile with more than an SM's share of the step would end last, and too few are that long to
+    # exceed the limit. What room they leave goes to tiles with more than a quarter of that share.
+    num_keys = tl.where(starts_tile, seq_lens, 0).to(tl.int64)
+    total_keys = tl.sum(num_keys)
+    is_long = (num_keys >= MIN_KEYS_TO_SPLIT) & (4 * num_keys * max_split_tiles > total_keys)
+    must_split = is_long & (num_keys * max_split_tiles > total_keys)
+    room = max_split_tiles - tl.sum(must_split.to(tl.int32))
+    has_room = tl.cumsum((is_long & ~must_split).to(tl.int32)) <= room
+    is_split = must_split | (is_long & has_room)
+    is_whole = (starts_tile & ~is_split).to(tl.int32)
 
-    split_counts = tl.where(num_splits > 1, num_splits, 0)
-    split_ends = tl.cumsum(split_counts)
-    whole_ends = tl.sum(split_counts) + tl.cumsum((num_splits == 1).to(tl.int32))
-    first_items = tl.where(num_splits > 1, split_ends, whole_ends) - num_splits
+    num_partials = tl.where(is_split, count_splits(seq_lens, SPLIT_KEYS), 0)
+    first_partials = tl.cumsum(num_partials) - num_partials
+    first_items = tl.where(is_split, tl.sum(is_whole) + first_partials, tl.cumsum(is_whole) - 1)
+    num_splits = num_partials + is_whole
     num_items = tl.sum(num_splits)
-    most_splits = tl.max(num_splits)
+    max_splits = tl.max(num_splits)
 
     pdl_wait()  # the rows were ready before it: see `grouped_query`
     tl.store(num_items_ptr, num_items)
-    for split in range(most_splits):
+    for split in range(max_splits):
         item_ptrs = items_ptr + (first_items + split) * ITEM_SIZE
         exists = split < num_splits
         tl.store(item_ptrs, rows, exists)
@@ -111,6 +127,7 @@ def work_list_kernel(
         tl.store(item_ptrs + 3, seq_lens, exists)
         tl.store(item_ptrs + 4, split, exists)
         tl.store(item_ptrs + 5, num_splits, exists)
+        tl.store(item_ptrs + 6, first_partials, exists)
 
 
 @triton.jit
@@ -123,14 +140,18 @@ def load_item(items_ptr, index):
         tl.load(item_ptr + 3),
         tl.load(item_ptr + 4),
         tl.load(item_ptr + 5),
+        tl.load(item_ptr + 6),
     )
 
 
-def plan_work(kv: PagedKV, tile_rows: int) -> WorkList:
+def plan_work(kv: PagedKV, tile_rows: int, programs_per_sm: int) -> WorkList:
+    """For a kernel in which a program takes one KV head of an item."""
     num_rows = len(kv.positions)
     num_kv_heads = kv.cache.shape[2]
-    max_split_items = max(1, UNITS_PER_SM * current_gpu().num_sms // num_kv_heads)
-    items = kv.positions.new_empty(num_rows + max_split_items, ITEM_SIZE.value, dtype=torch.int32)
+    tiles_at_once = cdiv(programs_per_sm * current_gpu().num_sms, num_kv_heads)
+    max_split_tiles = 0 if kv.window else tiles_at_once
+    max_partials = min(max_split_tiles, num_rows) * MAX_SPLITS.value
+    items = kv.positions.new_empty(num_rows + max_partials, ITEM_SIZE.value, dtype=torch.int32)
     num_items = items.new_empty(1)
     block_rows = max(128, next_power_of_2(num_rows))
     launch(
@@ -140,12 +161,12 @@ def plan_work(kv: PagedKV, tile_rows: int) -> WorkList:
         positions_ptr=kv.positions,
         num_rows=num_rows,
         tile_rows=tile_rows,
-        max_keys=kv.window or 1 << 30,
-        max_split_items=max_split_items,
+        max_split_tiles=max_split_tiles,
         items_ptr=items,
         num_items_ptr=num_items,
-        MIN_SPLIT_KEYS=MIN_SPLIT_KEYS,
+        SPLIT_KEYS=SPLIT_KEYS,
+        MIN_KEYS_TO_SPLIT=MIN_KEYS_TO_SPLIT,
         BLOCK_ROWS=block_rows,
         num_warps=min(max(4, block_rows // 64), 16),
     )
-    return WorkList(items, num_items, max_split_items)
+    return WorkList(items, num_items, max_partials)
