@@ -21,8 +21,10 @@ from kernel_helpers import (
     randn,
     shuffled_page_table,
     without_cuda_kernels,
+    worst_row_error,
 )
 
+from minidsv4.attention.torch_backend import TorchBackend
 from minidsv4.attention.triton_backend import TritonBackend
 from minidsv4.batch import BatchShape
 from minidsv4.kernels.invariance import batch_invariant_mode
@@ -31,6 +33,7 @@ from minidsv4.kernels.ops.quantization import COMPRESSED_FORMAT, V4_KV_FORMAT, W
 
 pytestmark = pytest.mark.gpu
 
+TOLERANCE = {F32: 1e-5, BF16: 8e-3}
 NUM_ROWS = 8192
 STEP_SIZES = (1, 2, 3, 6, 8, 9, 16, 17, 24, 25, 33, 64, 65, 127, 300, 1000, 4097)
 
@@ -65,10 +68,10 @@ def check_sparse_mla(dtype, num_heads, head_dim, window_size, num_selected, form
     window = SparseKV(window.cache, window.slots.flip(1))  # a window is padded at its start
     selected = random_lists(num_selected, head_dim, formats[1])
 
-    def attend(rows, width=num_selected, has_lengths=True):
+    def attend(rows, width=num_selected, has_lengths=True, backend=TritonBackend):
         slots = F.pad(selected.slots[rows], (0, width - num_selected), value=-1).contiguous()
         lengths = selected.lengths[rows] if has_lengths else None
-        splits = TritonBackend().sparse_mla(
+        splits = backend().sparse_mla(
             q[rows],
             replace(window, slots=window.slots[rows]),
             SparseKV(selected.cache, slots, lengths),
@@ -77,6 +80,9 @@ def check_sparse_mla(dtype, num_heads, head_dim, window_size, num_selected, form
         return merge_and_inverse_rope(splits, positions[rows], inv_freq)
 
     together = attend(torch.arange(NUM_ROWS, device=DEVICE))
+    rows = torch.arange(16, device=DEVICE)
+    assert worst_row_error(together[rows], attend(rows, backend=TorchBackend)) < TOLERANCE[dtype]
+
     for size in (*STEP_SIZES, NUM_ROWS):
         rows = torch.randperm(NUM_ROWS, device=DEVICE)[:size]
         assert_same_rows(attend(rows), together[rows])

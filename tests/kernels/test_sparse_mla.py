@@ -1,4 +1,4 @@
-"""The two CUDA kernels of sparse MLA, each also at sizes where the other would be chosen."""
+"""The CUDA kernels of sparse MLA, each also at sizes where another would be chosen."""
 
 import pytest
 import torch
@@ -14,9 +14,6 @@ from minidsv4.kernels.triton.attention import empty_splits
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not current_gpu().is_hopper, reason="needs a Hopper GPU"),
-    pytest.mark.parametrize(
-        "variant", [sparse_mla.WIDE, sparse_mla.NARROW], ids=["wide", "narrow"]
-    ),
     pytest.mark.parametrize("window_format", [WINDOW_FORMAT, V4_KV_FORMAT], ids=["v41", "v4"]),
 ]
 
@@ -38,7 +35,14 @@ def random_inputs(num_rows, num_heads, window_size, num_selected, window_format)
     selected = None
     if num_selected:
         selected = random_kv(num_rows, num_selected, sparse_mla.SELECTED_FORMATS[window_format])
-    return q, window, selected, randn(num_heads) * 3
+    attn_sink = randn(num_heads) * 3
+
+    q[1] *= 100  # scores far beyond the range of exp
+    window.slots[2] = -1
+    if selected:
+        selected.slots[2] = -1
+    attn_sink[3] = -1e30
+    return q, window, selected, attn_sink
 
 
 def attend(variant, q, window, selected, attn_sink, num_splits):
@@ -48,6 +52,7 @@ def attend(variant, q, window, selected, attn_sink, num_splits):
     return merge_splits(splits)
 
 
+@pytest.mark.parametrize("variant", [sparse_mla.WIDE, sparse_mla.NARROW], ids=["wide", "narrow"])
 @pytest.mark.parametrize(
     ("num_heads", "window_size", "num_selected", "num_splits"),
     [(8, 128, 512, 1), (8, 133, 0, 1), (16, 128, 2000, 1), (32, 70, 1500, 2), (64, 128, 512, 10)],
@@ -58,13 +63,18 @@ def test_agrees_with_the_definition(
     q, window, selected, attn_sink = random_inputs(
         40, num_heads, window_size, num_selected, window_format
     )
-    q[1] *= 100  # scores far beyond the range of exp
-    window.slots[2] = -1
-    if selected:
-        selected.slots[2] = -1
-    attn_sink[3] = -1e30
-
     actual = attend(variant, q, window, selected, attn_sink, num_splits)
     expected = merge_splits(TorchBackend().sparse_mla(q, window, selected, attn_sink))
     assert worst_row_error(actual, expected) < 8e-3
     assert not actual[2].any()
+
+
+@pytest.mark.parametrize(
+    ("num_heads", "window_size", "num_selected"),
+    [(64, 128, 512), (64, 133, 0), (32, 70, 1500), (128, 128, 2000)],
+)
+def test_clusters_give_the_wide_kernels_bits(window_format, num_heads, window_size, num_selected):
+    inputs = random_inputs(300, num_heads, window_size, num_selected, window_format)
+    actual = attend(sparse_mla.CLUSTER, *inputs, num_splits=1)
+    expected = attend(sparse_mla.WIDE, *inputs, num_splits=1)
+    assert worst_row_error(actual, expected) == 0

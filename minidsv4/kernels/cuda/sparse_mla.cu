@@ -14,8 +14,7 @@
 // So each tile overlaps the one before, and a query's first tiles the previous query's epilogue.
 // In shared memory, a matrix is a series of swizzled *panels* of 64 rows and 64 channels.
 
-#include "sparse_mla_common.cuh"
-#include "wgmma.cuh"
+#include "sparse_mla_wide.cuh"
 
 static_assert(BLOCK_HEADS == WGMMA_M && BLOCK_KEYS == 64 && HEAD_DIM == 512,
               "the wgmma shapes and the producer's layout are written for these");
@@ -34,13 +33,7 @@ constexpr int PANEL_CHUNKS = SWIZZLE_BYTES / CHUNK_BYTES;  // of one row
 constexpr int NUM_PANELS = HEAD_BYTES / SWIZZLE_BYTES;
 constexpr int HALF_BYTES = NUM_PANELS / 2 * PANEL_BYTES;  // of a matrix: half of its channels
 
-// A thread's floats of the accumulators.
-constexpr int S_SIZE = BLOCK_HEADS * BLOCK_KEYS / WARPGROUP_SIZE;
-constexpr int O_SIZE = BLOCK_HEADS * HEAD_DIM / PV_THREADS;
-
-// Any reference near the largest score will do. Keeping it until a score exceeds it by this much
-// saves most rescalings of O.
-constexpr float RESCALE_THRESHOLD = 8;
+constexpr int O_SIZE = BLOCK_HEADS * HEAD_DIM / PV_THREADS;  // a thread's floats of O
 
 // Named barriers. The first three have one id for each buffer.
 constexpr int KV_FULL = 1;   // from the producer to the QK warpgroup
@@ -120,39 +113,6 @@ DEVICE PackedKV load_packed(bool is_fp4, int half, const u8* data, const u8* sca
     }
   }
   return packed;
-}
-
-// One chunk of FP4 is two blocks, and gives 32 values.
-DEVICE void dequantize_fp4_chunk(uint4 chunk, u32 two_scales, bf16x2* values) {
-  const u32 words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-  const u32 each_scale_twice = prmt(two_scales, 0, 0x1100);
-  bf16x2 scales[2];
-  dequantize_e4m3x4(each_scale_twice, pow2_bf16x2(EXPONENT_BIAS + E4M3_RAW_SHIFT), scales);
-  PRAGMA_UNROLL
-  for (int w = 0; w < 4; w++) {
-    const bf16x2 factor =
-        mul_bf16x2(scales[w / 2], pow2_bf16x2(EXPONENT_BIAS + E2M1_RAW_SHIFT - KV_SHIFT));
-    dequantize_e2m1x8(words[w], factor, values + 4 * w);
-  }
-}
-
-// One chunk of FP8 gives 16 values.
-DEVICE void dequantize_fp8_chunk(uint4 chunk, u32 scale, bf16x2* values) {
-  const u32 words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-  PRAGMA_UNROLL
-  for (int w = 0; w < 4; w++) {
-    dequantize_e4m3x4(words[w], pow2_bf16x2(scale + (E4M3_RAW_SHIFT - KV_SHIFT)), values + 2 * w);
-  }
-}
-
-// Two chunks of the tail are 16 values already. They only need to be shifted like the rest.
-DEVICE void scale_tail_chunks(uint4 first, uint4 second, bf16x2* values) {
-  const bf16x2 words[] = {first.x,  first.y,  first.z,  first.w,
-                          second.x, second.y, second.z, second.w};
-  PRAGMA_UNROLL
-  for (int w = 0; w < 8; w++) {
-    values[w] = mul_bf16x2(words[w], pow2_bf16x2(EXPONENT_BIAS - KV_SHIFT));
-  }
 }
 
 // Stores a lane's chunks as bfloat16, in rows `key` and key + 8 of the panels.
@@ -313,9 +273,6 @@ DEVICE void producer(SharedStorage& smem, const Work& work, const SparseKV& wind
 }
 
 // The QK warpgroup.
-//
-// In S and O a thread has two heads, `head` and head + 8, which it shares with the other three
-// lanes of its quad. See wgmma.cuh for the layout.
 
 // Stores a warp's 16 heads and 16 columns of an accumulator as bfloat16, in chunks `first_chunk`
 // and the next of a panel. Each of a thread's two heads has a factor.
@@ -379,66 +336,18 @@ DEVICE void compute_scores(float (&s)[S_SIZE], const SharedStorage& smem, int bu
   }
 }
 
-// The online softmax of a thread's two heads.
-struct OnlineSoftmax {
-  float reference[2];  // at most RESCALE_THRESHOLD below the largest scaled score so far
-  float sum[2];        // of 2^(score - reference), over this lane's columns only
-
-  // Lanes 0 and 1 of each quad bring the sinks of its two heads.
-  DEVICE explicit OnlineSoftmax(float lane_sink) {
-    PRAGMA_UNROLL
-    for (int h = 0; h < 2; h++) {
-      reference[h] = fmaxf(__shfl_sync(ALL_LANES, lane_sink, h, 4), MASKED);
-      // A quad's lanes share the sink's term of 1. Without a sink, the sum must still not be 0.
-      sum[h] = reference[h] > MASKED ? 0.25f : 1e-30f;
+// After the last tile: writes the factors for O, and the lse.
+DEVICE void finish_query(OnlineSoftmax& softmax, float* out_scale, float* lse, const Work& work,
+                         i64 query, int head) {
+  const HeadPair factors = softmax.finish();
+  PRAGMA_UNROLL
+  for (int h = 0; h < 2; h++) {
+    out_scale[head + 8 * h] = factors[h];
+    if (lse && head + 8 * h < work.num_heads) {
+      lse[(query * work.num_heads + head + 8 * h) * work.num_splits + work.split] = softmax.lse(h);
     }
   }
-
-  // Turns S into P in place. If the reference moves, `rescale` gets the factors for O.
-  DEVICE void update(float (&s)[S_SIZE], float (&rescale)[2]) {
-    float tile_max[] = {MASKED, MASKED};
-    PRAGMA_UNROLL
-    for (int i = 0; i < S_SIZE; i++) {
-      tile_max[acc_row_half(i)] = fmaxf(tile_max[acc_row_half(i)], s[i]);
-    }
-    const bool exceeds = tile_max[0] * SOFTMAX_SCALE > reference[0] + RESCALE_THRESHOLD ||
-                         tile_max[1] * SOFTMAX_SCALE > reference[1] + RESCALE_THRESHOLD;
-    if (__any_sync(ALL_LANES, exceeds)) {
-      PRAGMA_UNROLL
-      for (int h = 0; h < 2; h++) {
-        PRAGMA_UNROLL
-        for (int distance = 1; distance < 4; distance *= 2) {
-          tile_max[h] = fmaxf(tile_max[h], __shfl_xor_sync(ALL_LANES, tile_max[h], distance));
-        }
-        const float new_reference = fmaxf(tile_max[h] * SOFTMAX_SCALE, reference[h]);
-        rescale[h] = exp2f(reference[h] - new_reference);
-        reference[h] = new_reference;
-        sum[h] *= rescale[h];
-      }
-    }
-    PRAGMA_UNROLL
-    for (int i = 0; i < S_SIZE; i++) {
-      s[i] = exp2f(s[i] * SOFTMAX_SCALE - reference[acc_row_half(i)]);
-      sum[acc_row_half(i)] += s[i];
-    }
-  }
-
-  // After the last tile: writes the factors for O, and the lse.
-  DEVICE void finish(float* out_scale, float* lse, const Work& work, i64 query, int head) {
-    PRAGMA_UNROLL
-    for (int h = 0; h < 2; h++) {
-      PRAGMA_UNROLL
-      for (int distance = 1; distance < 4; distance *= 2) {
-        sum[h] += __shfl_xor_sync(ALL_LANES, sum[h], distance);
-      }
-      out_scale[head + 8 * h] = KV_SCALE / sum[h];
-      if (lse && head + 8 * h < work.num_heads) {
-        const i64 index = (query * work.num_heads + head + 8 * h) * work.num_splits + work.split;
-        lse[index] = (reference[h] + log2f(sum[h])) / LOG2E;
-      }
-    }
-  }
-};
+}
 
 DEVICE void qk_warpgroup(SharedStorage& smem, const Work& work, const TensorMap& q_map, const u8* q,
                          const float* attn_sink, float* lse, int warp, int lane) {
@@ -475,8 +384,8 @@ DEVICE void qk_warpgroup(SharedStorage& smem, const Work& work, const TensorMap&
         __syncwarp();
       }
 
-      float rescale[] = {1, 1};
-      softmax.update(s, rescale);
+      const HeadPair rescale = softmax.raise_reference(max_scores(s));
+      softmax.add(rescale, softmax.exponentiate(s));
       PRAGMA_UNROLL
       for (int i = 0; i < S_SIZE / 8; i++) {
         store_fragment(smem.p[buffer], 2 * i, s + 8 * i, 1, 1);
@@ -485,7 +394,7 @@ DEVICE void qk_warpgroup(SharedStorage& smem, const Work& work, const TensorMap&
       smem.rescale[buffer][head + 8] = rescale[1];
       fence_proxy_async();
       if (is_last) {
-        softmax.finish(smem.out_scale[buffer], lse, work, query, head);
+        finish_query(softmax, smem.out_scale[buffer], lse, work, query, head);
       }
       bar_arrive(P_FULL + buffer, P_FULL_THREADS);
       iteration++;
@@ -498,13 +407,7 @@ DEVICE void qk_warpgroup(SharedStorage& smem, const Work& work, const TensorMap&
 // O = O * rescale + P · V, for this warpgroup's half of the channels.
 DEVICE void accumulate_values(float (&o)[O_SIZE], const SharedStorage& smem, int buffer,
                               int warpgroup, int head) {
-  const float rescale[] = {smem.rescale[buffer][head], smem.rescale[buffer][head + 8]};
-  if (__any_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1)) {
-    PRAGMA_UNROLL
-    for (int i = 0; i < O_SIZE; i++) {
-      o[i] *= rescale[acc_row_half(i)];
-    }
-  }
+  rescale_output(o, {smem.rescale[buffer][head], smem.rescale[buffer][head + 8]});
 
   const i64 p = make_descriptor(smem.p[buffer]);
   const i64 v = make_descriptor(smem.kv[buffer] + warpgroup * HALF_BYTES, PANEL_BYTES);

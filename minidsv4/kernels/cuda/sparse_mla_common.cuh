@@ -1,4 +1,4 @@
-// What both kernels of sparse multi-head latent attention share. Each row attends to a sink, to the
+// What the kernels of sparse multi-head latent attention share. Each row attends to a sink, to the
 // entries of its sliding window and to its selected entries. An entry is key and value at once, for
 // all heads, and is dequantised on its way from the pool. The entries' formats are:
 //   V4.1's window     512 E4M3, and an E8M0 scale for each 32
