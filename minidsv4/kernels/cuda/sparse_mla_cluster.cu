@@ -1,12 +1,12 @@
-// Sparse MLA (see sparse_mla_common.cuh) for many heads and very few rows. It gives the same bits as
+// Sparse MLA (see sparse_mla_common.cuh) for many heads and very few rows. It gives the bits of
 // sparse_mla.cu without splits, but spreads a row over many SMs. Split-KV would reorder the sums.
 // This cuts each product along an axis that it does not sum over: S by keys, and O by channels.
 //
 // Tiling. A cluster of eight CTAs has 16 heads of one row. It takes NUM_WARPS tiles of BLOCK_KEYS
 // entries in a round, the window's first. A *slice* is 64 channels. In the CTA of rank r:
-//   1. warp w computes its *share* of S, for keys 8r to 8r + 7 of tile w. Then it dequantises
-//      slice r of all of the tile's entries;
-//   2. warp w gathers the tile's eight shares from the cluster, and turns them into P;
+//   1. warp w computes its *share* of S, for keys 8r to 8r + 7 of tile w, and sends it to every
+//      CTA. Then it dequantises slice r of all of the tile's entries;
+//   2. warp w turns the tile's eight shares into P;
 //   3. the first four warps go through the tiles, and compute slice r of O += P · V.
 
 #include "sparse_mla_wide.cuh"
@@ -27,14 +27,15 @@ constexpr int PV_CHANNELS = 16;  // of a warp in phase 3
 constexpr int PV_WARPS = SLICE_CHANNELS / PV_CHANNELS;
 
 // What a warp leaves of its tile. All but `kv` is in the layout of its registers.
-struct Tile {
+struct __align__(SWIZZLE_BYTES) Tile {
   // Swizzled slices. At first row 8i + k is slice i of the share's key k. Later row k is key k's.
   u8 kv[BLOCK_KEYS * SWIZZLE_BYTES];
-  float4 share[WARP_SIZE];
+  float4 shares[CLUSTER_SIZE][WARP_SIZE];
   uint4 p[BLOCK_KEYS / MMA_K][WARP_SIZE];
   HeadPair max[WARP_SIZE];
   HeadPair rescale[WARP_SIZE];
   HeadPair sum[WARP_SIZE];
+  i64 shares_full;  // an mbarrier
 };
 
 struct SharedStorage {
@@ -47,18 +48,22 @@ EXPORT_TO_HOST(shared_bytes, sizeof(SharedStorage));
 
 // The instructions that only this kernel uses.
 
-// A barrier of all of the cluster's threads, which also orders their accesses to shared memory.
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// A barrier of all of the cluster's threads. It publishes no writes, which would take a fence.
+DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
-// From the same place in the shared memory of the CTA of this rank.
-DEVICE void load_from_rank(float* four, const float4* src, int rank) {
+// To the same place in the CTA of this rank. The bytes count towards that CTA's mbarrier.
+DEVICE void st_async(float4* dst, float4 value, i64* mbarrier, int rank) {
   asm volatile(
-      "{ .reg .u32 remote;"
-      "  mapa.shared::cluster.u32 remote, %4, %5;"
-      "  ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-      : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3])
-      : "r"(shared_address(src)), "r"(rank)
+      "{ .reg .u32 dst, mbarrier;"
+      "  mapa.shared::cluster.u32 dst, %0, %2;"
+      "  mapa.shared::cluster.u32 mbarrier, %1, %2;"
+      "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      "  [dst], {%3, %4, %5, %6}, [mbarrier]; }"
+      :
+      : "r"(shared_address(dst)), "r"(shared_address(mbarrier)), "r"(rank), "f"(value.x),
+        "f"(value.y), "f"(value.z), "f"(value.w)
       : "memory");
 }
 
@@ -149,7 +154,7 @@ DEVICE void start_copying_q(SharedStorage& smem, const u8* heads) {
 // S = Q · Kᵀ for the share's keys. Lane k gives the slot of its key k.
 DEVICE float4 compute_share(const u8* q, const u8* keys, int slot, int lane) {
   float s[4] = {};
-  PRAGMA_UNROLL
+  _Pragma("unroll 2")
   for (int slice = 0; slice < NUM_SLICES; slice++) {
     const int q_row = slice * BLOCK_HEADS + lane % 16;
     const int key_row = slice * SHARE_KEYS + lane % 8;
@@ -187,13 +192,30 @@ DEVICE void score_and_dequantize(Tile& tile, const u8* q, const SparseKV& kv, La
   keys[0].store_dequantized(tile.kv, lane);
   keys[1].store_dequantized(tile.kv, lane + WARP_SIZE);
   __syncwarp();
-  tile.share[lane] = compute_share(q, tile.kv, slots.key, lane);
+  const float4 share = compute_share(q, tile.kv, slots.key, lane);
+  PRAGMA_UNROLL
+  for (int other = 0; other < CLUSTER_SIZE; other++) {
+    st_async(&tile.shares[rank][lane], share, &tile.shares_full, other);
+  }
   __syncwarp();
   values[0].store_dequantized(tile.kv, lane);
   values[1].store_dequantized(tile.kv, lane + WARP_SIZE);
 }
 
 // Phase 2.
+
+DEVICE void receive_scores(float (&s)[S_SIZE], Tile& tile, int round, int lane) {
+  const u32 shares_full = shared_address(&tile.shares_full);
+  if (lane == 0) {
+    mbarrier_arrive_expect_tx(shares_full, sizeof(tile.shares));
+  }
+  mbarrier_wait_parity(shares_full, round % 2);
+  PRAGMA_UNROLL
+  for (int other = 0; other < CLUSTER_SIZE; other++) {
+    ((float4*)s)[other] = tile.shares[other][lane];
+  }
+  __syncwarp();
+}
 
 DEVICE void store_probabilities(Tile& tile, const float (&p)[S_SIZE], int lane) {
   PRAGMA_UNROLL
@@ -245,13 +267,18 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) __cluster_dims__(1,
   // The sinks are weights, so under PDL they can be read before the wait.
   const float* sinks = attn_sink + blockIdx.x % head_blocks * BLOCK_HEADS;
   OnlineSoftmax softmax(sinks[lane / 4 + lane % 2 * 8] * LOG2E);
-  griddepcontrol_launch_dependents();
+  if (lane == 0) {
+    mbarrier_init(shared_address(&tile.shares_full), 1);
+    fence_mbarrier_init();
+  }
+  cluster_sync();
   griddepcontrol_wait();
 
   start_copying_q(smem, q + first_head * HEAD_BYTES);
   const int length = selected_lengths ? __ldcg(selected_lengths + row) : max_selected;
   float o[O_SIZE] = {};
-  for (int first_tile = 0;; first_tile += NUM_WARPS) {
+  for (int round = 0;; round++) {
+    const int first_tile = round * NUM_WARPS;
     // The slots do not wait for the length, as they are -1 beyond it.
     const bool is_selected = first_tile + warp >= num_window_tiles;
     const SparseKV kv = is_selected ? selected : window;
@@ -263,7 +290,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) __cluster_dims__(1,
     const LaneSlots slots = {slot_of(rank * SHARE_KEYS + lane % SHARE_KEYS),
                              {slot_of(lane), slot_of(lane + WARP_SIZE)}};
     cp_async_wait_all();
-    __syncthreads();  // Q is there, and the previous round's tiles are free
+    __syncthreads();  // for Q
 
     const int num_selected = warp_uniform(min(length, max_selected));
     const int tiles_left = num_window_tiles + cdiv(num_selected, BLOCK_KEYS) - first_tile;
@@ -274,18 +301,14 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) __cluster_dims__(1,
     } else if (has_tile) {
       score_and_dequantize<false>(tile, smem.q, kv, slots, rank, lane);
     }
-    cluster_arrive();
-    cluster_wait();
+    // Only now, so that the loads do not queue behind the weights of the next GEMM.
+    griddepcontrol_launch_dependents();
 
     float s[S_SIZE];
     if (has_tile) {
-      PRAGMA_UNROLL
-      for (int other = 0; other < CLUSTER_SIZE; other++) {
-        load_from_rank(s + 4 * other, tile.share + lane, other);
-      }
+      receive_scores(s, tile, round, lane);
       tile.max[lane] = max_scores(s);
     }
-    cluster_arrive();
     __syncthreads();
     // Every warp follows the reference through all tiles, and keeps its own tile's.
     OnlineSoftmax at_tile = softmax;
@@ -304,16 +327,16 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) __cluster_dims__(1,
     __syncthreads();
 
     if (warp < PV_WARPS) {
-      PRAGMA_NO_UNROLL
+      _Pragma("unroll 2")
       for (int i = 0; i < num_tiles; i++) {
         softmax.add(smem.tiles[i].rescale[lane], smem.tiles[i].sum[lane]);
         accumulate_values(o, smem.tiles[i], warp, lane);
       }
     }
-    cluster_wait();  // until the others have read its shares, a CTA must neither go on nor end
     if (tiles_left <= NUM_WARPS) {
       break;
     }
+    cluster_sync();  // every CTA has read its tiles
   }
 
   if (warp < PV_WARPS) {
