@@ -109,15 +109,15 @@ class DeviceState:
         window = replay_window = requests.new_empty(shape.num_rows, 0)
         if width:
             window = translator.window_read_slots(requests, positions, width)
-            replay_starts = self.replay_starts[requests]
-            replay_window = translator.window_read_slots(requests, positions, width, replay_starts)
+            starts = self.replay_starts
+            replay_window = translator.window_read_slots(requests, positions, width, starts)
 
         groups = {}
         if pool.compress_ratios:
             groups = translator.compression_groups(
                 requests,
                 positions,
-                span_offsets=positions - self.num_computed[requests],
+                span_offsets=rows.span_offsets,
                 full_write_slots=full_write_slots,
                 ratios=pool.compress_ratios,
                 ring_size=pool.state_ring_size,

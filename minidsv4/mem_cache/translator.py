@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from minidsv4.batch import CompressionGroups
-from minidsv4.kernels.ops.paging import PageTable, lookup_slots
+from minidsv4.kernels.ops.compressor import find_groups
+from minidsv4.kernels.ops.paging import PageTable, lookup_slots, lookup_window
 
 SINK = 0  # the slot, the page and the request index that belong to no request
 
@@ -56,16 +57,14 @@ class KVIndexTranslator:
         return PageTable(pages, request_indices, self.page_size, ring_size)
 
     def write_slots(self, space: Space, request_indices: Tensor, positions: Tensor) -> Tensor:
-        return _write_slots(positions, self.page_table(space, request_indices))
+        page_table = self.page_table(space, request_indices)
+        return lookup_slots(positions[:, None], page_table, missing=SINK)[:, 0]
 
     def window_read_slots(
-        self, request_indices: Tensor, last: Tensor, width: int, first: Tensor | None = None
+        self, request_indices: Tensor, last: Tensor, width: int, starts: Tensor | None = None
     ) -> Tensor:
-        """[rows, width]: of the positions that end at `last`, but of none before `first`."""
-        positions = last[:, None] + torch.arange(1 - width, 1, device=last.device)
-        if first is not None:
-            positions.masked_fill_(positions < first[:, None], -1)
-        return lookup_slots(positions, self.page_table(Space.WINDOW, request_indices))
+        """[rows, width]: of the positions that end at `last`, from their request's start on."""
+        return lookup_window(last, width, self.page_table(Space.WINDOW, request_indices), starts)
 
     def entry_read_slots(self, request_indices: Tensor, entries: Tensor, ratio: int) -> Tensor:
         """[rows, count]: of the compressed entries with the indices `entries` [rows, count]."""
@@ -80,30 +79,8 @@ class KVIndexTranslator:
         ratios: Collection[int],
         ring_size: int,
     ) -> dict[int, CompressionGroups]:
-        state_slots = _write_slots(positions, self.state_table(request_indices, ring_size))
-        state_slots = state_slots.long()  # or each layer's scatter would convert them
-        if len(state_slots) > ring_size:
-            # Rows of one page that lie `ring_size` apart share a slot, and a scatter to equal
-            # indices has no order. So the earlier row writes to the sink.
-            is_overwritten = state_slots[:-ring_size] == state_slots[ring_size:]
-            state_slots[:-ring_size].masked_fill_(is_overwritten, SINK)
-
-        seq_lens = positions + 1  # each row's context, itself included
-        groups = {}
-        for ratio in ratios:
-            entry_slots = full_write_slots
-            if ratio > 1:
-                entry_slots = (full_write_slots // ratio).masked_fill_(seq_lens % ratio > 0, SINK)
-            groups[ratio] = CompressionGroups(
-                ratio=ratio,
-                start_positions=seq_lens - ratio,
-                entry_slots=entry_slots,
-                num_visible=seq_lens // ratio,
-                span_offsets=span_offsets,
-                state_slots=state_slots,
-            )
-        return groups
-
-
-def _write_slots(positions: Tensor, page_table: PageTable) -> Tensor:
-    return lookup_slots(positions[:, None], page_table, missing=SINK)[:, 0]
+        state_table = self.state_table(request_indices, ring_size)
+        return {
+            ratio: find_groups(positions, span_offsets, full_write_slots, state_table, ratio)
+            for ratio in ratios
+        }

@@ -72,7 +72,10 @@ class Compressor(BaseCompressor):
 
 @dataclass(eq=False)
 class SelectAll(Selector):
-    """At ratio 128 there is no indexer, and a row attends to every visible entry."""
+    """At ratio 128 there is no indexer, and a row attends to every visible entry.
+
+    Those have the same slots in every layer, so only the first looks them up.
+    """
 
     layer_id: int
     ratio: int
@@ -81,13 +84,19 @@ class SelectAll(Selector):
         self, x: Tensor, q_latent: Tensor, earlier: Selection, batch: Batch, pool: DeepseekKVPool
     ) -> Selection:
         num_visible = batch.groups[self.ratio].num_visible
+        slots = earlier.all_slots
+        if slots is None:
+            with INDEXER_STREAM.fork(num_visible):
+                slots = self._visible_slots(num_visible, batch, pool)
+        selected = SparseKV(pool.compressed_kv[self.layer_id], slots, num_visible)
+        return Selection(selected, all_slots=slots)
+
+    def _visible_slots(self, num_visible: Tensor, batch: Batch, pool: DeepseekKVPool) -> Tensor:
         # A power of two, since a backend may have to plan for each size.
         max_entries = 1 << (batch.shape.max_seq_len // self.ratio).bit_length()
-        with INDEXER_STREAM.fork(num_visible):
-            entries = torch.arange(max_entries, dtype=torch.int32, device=x.device)
-            entries = entries.where(entries < num_visible[:, None], -1)
-            slots = pool.translator.entry_read_slots(batch.request_indices, entries, self.ratio)
-        return Selection(SparseKV(pool.compressed_kv[self.layer_id], slots, num_visible))
+        entries = torch.arange(max_entries, dtype=torch.int32, device=num_visible.device)
+        entries = entries.where(entries < num_visible[:, None], -1)
+        return pool.translator.entry_read_slots(batch.request_indices, entries, self.ratio)
 
 
 @dataclass(eq=False)
@@ -144,9 +153,10 @@ class DeepseekV4(v41.DeepseekV41):
         self, batch: Batch, pool: DeepseekKVPool, uses_replay_batch: bool
     ) -> v41.StreamsAtCut:
         streams = Streams.from_embedding(self.embed(batch.token_ids), self.config.hc_mult)
+        selection = Selection()
         taps = []
         for layer_id, layer in enumerate(self.layers[:-1]):
-            streams, _ = layer(streams, Selection(), batch, pool)
+            streams, selection = layer(streams, selection, batch, pool)
             if layer_id in self.tap_layer_ids:
                 taps.append(streams.values.mean(1))
         if uses_replay_batch:

@@ -4,10 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kernel_helpers import DEVICE, gpu, randn, shuffled_page_table, use_kernels, worst_row_error
+from kernel_helpers import (
+    DEVICE,
+    gpu,
+    randn,
+    run_both,
+    shuffled_page_table,
+    use_kernels,
+    worst_row_error,
+)
 
-from minidsv4.batch import CompressionGroups
-from minidsv4.kernels.ops.compressor import pool_groups
+from minidsv4.kernels.ops.compressor import find_groups, pool_groups
 from minidsv4.kernels.ops.paging import lookup_slots
 
 RING_SIZE = 9
@@ -31,19 +38,19 @@ def pool_whole_groups(kv_and_gate, ape, ratio, overlap):
     return (gates.softmax(1) * values).sum(1).float()
 
 
-def groups_of_span(positions, ratio, state_table):
-    state_slots = lookup_slots(positions[:, None], state_table)[:, 0]
-    # Of the rows that would keep their state in one slot, only the last does.
-    is_overwritten = state_slots[:-RING_SIZE] == state_slots[RING_SIZE:]
-    state_slots[:-RING_SIZE].masked_fill_(is_overwritten, 0)
-    return CompressionGroups(
-        ratio,
-        start_positions=positions + 1 - ratio,
-        entry_slots=torch.zeros_like(state_slots),
-        num_visible=(positions + 1) // ratio,
-        span_offsets=positions - positions[0],
-        state_slots=state_slots,
-    )
+@pytest.mark.parametrize("ratio", [1, 4])
+@pytest.mark.parametrize("num_rows", [1, 150])
+def test_find_groups(ratio, num_rows):
+    """Two spans, of which the second runs past its pages, and then padding."""
+    rows = torch.arange(num_rows, device=DEVICE)
+    request_indices = torch.where(rows < 40, 2, 1) * (rows < 140)
+    positions = torch.where(rows < 40, rows + 3, rows - 10) * (rows < 140)
+    table = replace(shuffled_page_table(request_indices, 6, page_size=16), ring_size=RING_SIZE)
+    slots = lookup_slots(positions[:, None], replace(table, ring_size=0), missing=0)[:, 0]
+    actual, expected = run_both(find_groups, positions, rows, slots, table, ratio)
+    torch.testing.assert_close(vars(actual), vars(expected), rtol=0, atol=0)
+    kept = actual.state_slots[actual.state_slots > 0]
+    assert len(kept) == len(kept.unique())
 
 
 @pytest.mark.parametrize("kernels", [False, True], ids=["definition", "kernel"])
@@ -75,8 +82,8 @@ def test_pool_groups(kernels, ratio, page_size, channels, has_ape, step_sizes):
         rows[num_kept:] = 50  # proposals that will be rejected
         positions = torch.arange(start, start + num_rows, device=DEVICE)
         state_table = table[:num_rows]
-        groups = groups_of_span(positions, ratio, state_table)
         with use_kernels(kernels):
+            groups = find_groups(positions, positions - start, positions.int(), state_table, ratio)
             pooled, new_states = pool_groups(
                 rows, positions, groups, states, state_table, ape, overlap
             )

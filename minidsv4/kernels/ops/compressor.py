@@ -19,6 +19,33 @@ from minidsv4.kernels.ops.paging import PageTable, lookup_slots
 MASKED_GATE = -1e30  # finite, so that a group of nothing but masked items gives zeros and no NaN
 
 
+@custom_op
+def find_groups(
+    positions: Tensor,
+    span_offsets: Tensor,
+    full_write_slots: Tensor,
+    state_table: PageTable,
+    ratio: int,
+) -> CompressionGroups:
+    """Where each row stands among the groups of `ratio` positions. Slot 0 is the sink."""
+    state_slots = lookup_slots(positions[:, None], state_table, missing=0)[:, 0]
+    # Rows of one page that lie a ring apart share a slot, and a scatter to equal indices has no
+    # order. So the earlier row writes to the sink.
+    ring_size = state_table.ring_size
+    is_overwritten = state_slots[:-ring_size] == state_slots[ring_size:]
+    state_slots[:-ring_size].masked_fill_(is_overwritten, 0)
+
+    seq_lens = positions + 1  # each row's context, itself included
+    return CompressionGroups(
+        ratio=ratio,
+        start_positions=seq_lens - ratio,
+        entry_slots=(full_write_slots // ratio).masked_fill_(seq_lens % ratio > 0, 0),
+        num_visible=seq_lens // ratio,
+        span_offsets=span_offsets,
+        state_slots=state_slots.long(),  # or each layer's scatter would convert them
+    )
+
+
 def _pool(items: Tensor) -> Tensor:
     """From values and gates [rows, items, 2, channels] to their state [rows, 2, channels]."""
     values, gates = items.unbind(2)

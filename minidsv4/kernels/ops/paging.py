@@ -41,3 +41,17 @@ def lookup_slots(items: Tensor, page_table: PageTable, missing: int = -1) -> Ten
     offsets = items % page_table.page_size % page_table.slots_per_page
     slots = pages * page_table.slots_per_page + offsets
     return torch.where((items >= 0) & (pages > 0), slots, missing).int()
+
+
+@custom_op
+def lookup_window(
+    last: Tensor, width: int, page_table: PageTable, first_by_request: Tensor | None = None
+) -> Tensor:
+    """The slots, int32 [rows, width], of the `width` items that end at each row's `last`.
+
+    An item that lies before its request's first, int64 [requests], has slot -1.
+    """
+    items = last[:, None] + torch.arange(1 - width, 1, device=last.device)
+    if first_by_request is not None:
+        items.masked_fill_(items < first_by_request[page_table.request_indices, None], -1)
+    return lookup_slots(items, page_table)

@@ -38,6 +38,7 @@ class Rows:
     positions: Tensor
     full_write_positions: Tensor  # the same, but -1 for a row that only rebuilds window entries
     row_indices: Tensor  # among all rows of the step
+    span_offsets: Tensor  # among all rows of its span
 
 
 @custom_op
@@ -52,12 +53,14 @@ def expand_spans(spans: SpanTable, num_computed: Tensor, size: int, only_replay:
     is_real = from_end > 0
     end_positions = num_computed[spans.request_indices] + spans.num_rows
     positions = (end_positions[span] - from_end) * is_real
-    is_rebuilding = is_real & (spans.num_rows[span] - from_end < spans.num_rebuilding[span])
+    span_offsets = (spans.num_rows[span] - from_end) * is_real
+    is_rebuilding = is_real & (span_offsets < spans.num_rebuilding[span])
     return Rows(
         request_indices=spans.request_indices[span] * is_real,
         positions=positions,
         full_write_positions=positions.masked_fill(is_rebuilding, -1),
         row_indices=(spans.num_rows.cumsum(0)[span] - from_end) * is_real,
+        span_offsets=span_offsets,
     )
 
 

@@ -1,5 +1,9 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""The compressor's pooling."""
+"""The compressor's pooling.
+
+A group's items join its state one after another. A later step goes on from a stored state just as
+this one would have from its registers, so where a step ends changes no bit.
+"""
 
 import torch
 import triton
@@ -9,12 +13,110 @@ from torch import Tensor
 from minidsv4.batch import CompressionGroups
 from minidsv4.kernels.ops import compressor
 from minidsv4.kernels.ops.paging import PageTable
-from minidsv4.kernels.sizes import cdiv, next_power_of_2
+from minidsv4.kernels.sizes import cdiv
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 from minidsv4.kernels.triton.paging import find_slots
 
 MASKED_GATE = tl.constexpr(compressor.MASKED_GATE)
-TILE_ELEMENTS = 4096  # of [positions of a group, channels], so that it fits in registers
+
+
+@triton.jit
+def _state_slots(
+    rows,
+    num_rows,
+    positions_ptr,
+    request_indices_ptr,
+    pages_ptr,
+    max_pages,
+    PAGE_SIZE: tl.constexpr,
+    RING_SIZE: tl.constexpr,
+):
+    mask = rows < num_rows
+    positions = tl.load(positions_ptr + rows, mask, 0)
+    requests = tl.load(request_indices_ptr + rows, mask, 0)
+    slots = find_slots(positions, mask, pages_ptr, max_pages, requests, PAGE_SIZE, RING_SIZE)
+    return tl.maximum(slots, 0)
+
+
+@triton.jit(
+    do_not_specialize=["num_rows", "max_pages", "ratio"],
+    do_not_specialize_on_alignment=["pages_ptr"],
+)
+def find_groups_kernel(
+    positions_ptr,
+    full_write_slots_ptr,
+    num_rows,
+    pages_ptr,
+    max_pages,
+    request_indices_ptr,
+    ratio,
+    start_positions_ptr,
+    entry_slots_ptr,
+    num_visible_ptr,
+    state_slots_ptr,
+    PAGE_SIZE: tl.constexpr,
+    RING_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Grid (row tiles). Each thread has one row."""
+    pdl_wait()
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = rows < num_rows
+    seq_lens = tl.load(positions_ptr + rows, mask, 0).to(tl.int32) + 1
+    full_write_slots = tl.load(full_write_slots_ptr + rows, mask, 0)
+    tables = num_rows, positions_ptr, request_indices_ptr, pages_ptr, max_pages
+    state_slots = _state_slots(rows, *tables, PAGE_SIZE, RING_SIZE)
+    is_overwritten = state_slots == _state_slots(rows + RING_SIZE, *tables, PAGE_SIZE, RING_SIZE)
+
+    ends_group = seq_lens % ratio == 0
+    tl.store(start_positions_ptr + rows, seq_lens - ratio, mask)
+    tl.store(entry_slots_ptr + rows, tl.where(ends_group, full_write_slots // ratio, 0), mask)
+    tl.store(num_visible_ptr + rows, seq_lens // ratio, mask)
+    tl.store(state_slots_ptr + rows, tl.where(is_overwritten, 0, state_slots), mask)
+
+
+def find_groups(
+    positions: Tensor,
+    span_offsets: Tensor,
+    full_write_slots: Tensor,
+    state_table: PageTable,
+    ratio: int,
+) -> CompressionGroups:
+    groups = CompressionGroups(
+        ratio=ratio,
+        start_positions=torch.empty_like(positions),
+        entry_slots=torch.empty_like(full_write_slots),
+        num_visible=torch.empty_like(positions),
+        span_offsets=span_offsets,
+        state_slots=torch.empty_like(positions),
+    )
+    block = 128
+    launch(
+        find_groups_kernel,
+        (cdiv(len(positions), block),),
+        positions_ptr=positions,
+        full_write_slots_ptr=full_write_slots,
+        num_rows=len(positions),
+        pages_ptr=state_table.pages,
+        max_pages=state_table.pages.shape[1],
+        request_indices_ptr=state_table.request_indices,
+        ratio=ratio,
+        start_positions_ptr=groups.start_positions,
+        entry_slots_ptr=groups.entry_slots,
+        num_visible_ptr=groups.num_visible,
+        state_slots_ptr=groups.state_slots,
+        PAGE_SIZE=state_table.page_size,
+        RING_SIZE=state_table.ring_size,
+        BLOCK=block,
+    )
+    return groups
+
+
+@triton.jit
+def _merge(average, lse, value, gate):
+    """The state after one more item, or after all the items that another state stands for."""
+    average = tl.fma(value - average, tl.sigmoid(gate - lse), average)
+    return average, tl.maximum(lse, gate) + tl.log(1 + tl.exp(-tl.abs(gate - lse)))
 
 
 @triton.jit
@@ -36,17 +138,9 @@ def _pool_state(
     SLOTS_PER_PAGE: tl.constexpr,
 ):
     """The state of one position: its group's average so far, and the log-sum-exp of the gates."""
-    # The group's items that this step has. The position can be as low as -RATIO.
-    earlier_in_group = (position + RATIO) % RATIO
-    steps_back = tl.arange(0, triton.next_power_of_2(RATIO))[:, None]
-    in_step = (steps_back <= tl.minimum(earlier_in_group, earlier_in_step)) & mask_d[None, :]
-    item_ptrs = kv_and_gate_ptr + (row - steps_back) * 2 * CHANNELS + offs_d
-    values = tl.load(item_ptrs, in_step, 0)
-    gates = tl.load(item_ptrs + CHANNELS, in_step, MASKED_GATE)
-    if ape_ptr is not None:
-        gates += tl.load(ape_ptr + (earlier_in_group - steps_back) * CHANNELS + offs_d, in_step, 0)
+    earlier_in_group = (position + RATIO) % RATIO  # the position can be as low as -RATIO
 
-    # The state that an earlier step left stands for the others.
+    # The state that an earlier step left stands for the items before this step.
     last_before_step = tl.minimum(position, position - earlier_in_step - 1)
     began_before_step = earlier_in_step < earlier_in_group
     slot = find_slots(
@@ -60,15 +154,20 @@ def _pool_state(
     )
     carried_ptrs = states_ptr + slot.to(tl.int64) * 2 * CHANNELS + offs_d
     carried_mask = mask_d & (slot >= 0)
-    carried_value = tl.load(carried_ptrs, carried_mask, 0)
-    carried_gate = tl.load(carried_ptrs + CHANNELS, carried_mask, MASKED_GATE)
+    average = tl.load(carried_ptrs, carried_mask, 0)
+    lse = tl.load(carried_ptrs + CHANNELS, carried_mask, MASKED_GATE)
 
-    max_gate = tl.maximum(tl.max(gates, 0), carried_gate)
-    weights = tl.exp(gates - max_gate[None, :])
-    carried_weight = tl.exp(carried_gate - max_gate)
-    weight_sum = tl.sum(weights, 0) + carried_weight
-    average = (tl.sum(weights * values, 0) + carried_weight * carried_value) / weight_sum
-    return average, max_gate + tl.log(weight_sum)
+    num_items = tl.minimum(earlier_in_group, earlier_in_step).to(tl.int32) + 1
+    # Unrolled, so that a long group's loads overlap.
+    for item in tl.range(num_items, loop_unroll_factor=max(1, RATIO // 16)):
+        steps_back = num_items - 1 - item
+        item_ptrs = kv_and_gate_ptr + (row - steps_back) * 2 * CHANNELS + offs_d
+        value = tl.load(item_ptrs, mask_d, 0)
+        gate = tl.load(item_ptrs + CHANNELS, mask_d, 0)
+        if ape_ptr is not None:
+            gate += tl.load(ape_ptr + (earlier_in_group - steps_back) * CHANNELS + offs_d, mask_d)
+        average, lse = _merge(average, lse, value, gate)
+    return average, lse
 
 
 @triton.jit(do_not_specialize=["max_pages"], do_not_specialize_on_alignment=["pages_ptr"])
@@ -149,7 +248,7 @@ def pool_groups_kernel(
             PAGE_SIZE,
             SLOTS_PER_PAGE,
         )
-        average += (previous_average - average) * tl.sigmoid(previous_lse - lse)
+        average, lse = _merge(average, lse, previous_average, previous_lse)
     tl.store(out_ptr + row * WIDTH + offs_d, average, mask_d)
 
 
@@ -164,7 +263,7 @@ def pool_groups(
 ) -> tuple[Tensor, Tensor]:
     num_rows, _, channels = kv_and_gate.shape
     width = channels // 2 if overlap else channels
-    block_d = max(16, min(128, TILE_ELEMENTS // next_power_of_2(groups.ratio)))
+    block_d = 128  # a channel for each thread
     out = kv_and_gate.new_empty(num_rows, width)
     new_states = torch.empty_like(kv_and_gate)
     launch(

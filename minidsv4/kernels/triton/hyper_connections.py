@@ -3,7 +3,12 @@
 
 A mixer's projection comes as split-K partials with Σ x² after the outputs, so that the kernel
 which sums them also applies the norm. A kernel holds the streams as a tuple of N vectors.
+
+Whether `hc_post` shares a launch with the next `hc_pre` depends on what else reads the streams, and
+must change no bit. So one kernel serves both cases, and says which products are fused with a sum.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -14,36 +19,36 @@ from minidsv4.kernels.ops.hyper_connections import Mixer, Mixes
 from minidsv4.kernels.ops.moe import SublayerOutput
 from minidsv4.kernels.ops.norm import RMSNorm
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
-from minidsv4.kernels.triton import split_k
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 from minidsv4.kernels.triton.norm import rmsnorm_tile
-from minidsv4.kernels.triton.split_k import BLOCK_SPLITS, split_k_gemm, sum_partials
+from minidsv4.kernels.triton.split_k import Partials, Splits, linear_partials, sum_partials
 from minidsv4.kernels.triton.sublayer_output import load_sublayer_output, sublayer_output_arguments
 
-MAX_FUSED_PROJECTION_ROWS = 256  # each row reads the mixer's weight, so more go to a GEMM
+MAX_PROJECTING_PROGRAMS = 512  # for each tile of channels; further rows share their load of `fn`
 
 
 @triton.jit
 def _normalized_projection(
     partials_ptr,
+    num_partials,
+    SPLITS: tl.constexpr,
     row,
-    num_splits,
+    offs,
     norm_eps,
     NUM_OUTPUTS: tl.constexpr,
     IN_FEATURES: tl.constexpr,
-    PADDED_OUTPUTS: tl.constexpr,
 ):
-    """fn · x / rms(x), for one row's streams x: [PADDED_OUTPUTS]."""
-    offs = tl.arange(0, PADDED_OUTPUTS)
-    projected = sum_partials(partials_ptr, row, num_splits, offs, PADDED_OUTPUTS, BLOCK_SPLITS)
+    """fn · x / rms(x), for one row's streams x. `offs` must cover the outputs, and Σ x²."""
+    projected = sum_partials(partials_ptr, num_partials, SPLITS, row, offs)
     sum_squares = tl.sum(tl.where(offs == NUM_OUTPUTS, projected, 0))
     return projected * tl.rsqrt(sum_squares / IN_FEATURES + norm_eps)
 
 
-@triton.jit(do_not_specialize=["num_splits"])
+@triton.jit(do_not_specialize=["num_partials"])
 def hc_mixes_kernel(
     partials_ptr,
-    num_splits,
+    num_partials,
+    SPLITS: tl.constexpr,
     base_ptr,
     scale_ptr,
     pre_ptr,
@@ -54,15 +59,14 @@ def hc_mixes_kernel(
     sinkhorn_iters,
     N: tl.constexpr,
     IN_FEATURES: tl.constexpr,
-    PADDED_OUTPUTS: tl.constexpr,
 ):
     """Grid (rows). One warp owns a row, so that Sinkhorn's many small sums need no barrier."""
     NUM_OUTPUTS: tl.constexpr = 2 * N + N * N  # pre, post, comb
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
-    offs = tl.arange(0, PADDED_OUTPUTS)
+    offs = tl.arange(0, triton.next_power_of_2(SPLITS.width))
     projected = _normalized_projection(
-        partials_ptr, row, num_splits, norm_eps, NUM_OUTPUTS, IN_FEATURES, PADDED_OUTPUTS
+        partials_ptr, num_partials, SPLITS, row, offs, norm_eps, NUM_OUTPUTS, IN_FEATURES
     )
     scaled = projected * tl.load(scale_ptr + tl.minimum(offs // N, 2))
     logits = scaled + tl.load(base_ptr + offs, offs < NUM_OUTPUTS, 0)
@@ -82,18 +86,16 @@ def hc_mixes_kernel(
 
 def hc_mixes(streams: Tensor, mixer: Mixer) -> Mixes:
     num_rows, n, hidden_size = streams.shape
-    partials = split_k_gemm(streams.flatten(1), mixer.fn, sum_squares=True)
-    _, num_splits, padded_outputs = partials.shape
+    partials = linear_partials(streams.flatten(1), mixer.fn, sum_squares=True)
     mixes = Mixes(
-        pre=partials.new_empty(num_rows, n),
-        post=partials.new_empty(num_rows, n),
-        comb=partials.new_empty(num_rows, n, n),
+        pre=partials.values.new_empty(num_rows, n),
+        post=partials.values.new_empty(num_rows, n),
+        comb=partials.values.new_empty(num_rows, n, n),
     )
     launch(
         hc_mixes_kernel,
         (num_rows,),
-        partials_ptr=partials,
-        num_splits=num_splits,
+        **partials.arguments(),
         base_ptr=mixer.base,
         scale_ptr=mixer.scale,
         pre_ptr=mixes.pre,
@@ -104,7 +106,6 @@ def hc_mixes(streams: Tensor, mixer: Mixer) -> Mixes:
         sinkhorn_iters=mixer.sinkhorn_iters,
         N=n,
         IN_FEATURES=n * hidden_size,
-        PADDED_OUTPUTS=padded_outputs,
         num_warps=1,
     )
     return mixes
@@ -130,7 +131,7 @@ def _apply_pre(streams, pre_ptr, row, N: tl.constexpr):
     """Σᵢ preᵢ streamᵢ, in float32."""
     x = tl.zeros(streams[0].shape, tl.float32)
     for i in tl.static_range(N):
-        x += tl.load(pre_ptr + row * N + i) * streams[i]
+        x = tl.fma(tl.load(pre_ptr + row * N + i), streams[i].to(tl.float32), x)
     return x
 
 
@@ -141,53 +142,23 @@ def _apply_post(y, streams, post_ptr, comb_ptr, row, N: tl.constexpr):
     for j in tl.static_range(N):
         acc = tl.load(post_ptr + row * N + j) * y
         for i in tl.static_range(N):
-            acc += tl.load(comb_ptr + (row * N + i) * N + j) * streams[i]
+            comb = tl.load(comb_ptr + (row * N + i) * N + j)
+            acc = tl.fma(comb, streams[i].to(tl.float32), acc)
         new_streams += (acc.to(streams[j].dtype),)
     return new_streams
 
 
-@triton.jit
-def hc_pre_kernel(
-    streams_ptr,
-    pre_ptr,
-    norm_weight_ptr,
-    norm_eps,
-    out_ptr,
-    N: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-):
-    """Grid (rows). A program owns all channels of a row, as the norm needs."""
-    offs_d = tl.arange(0, BLOCK_D)
-    mask = offs_d < HIDDEN
-    if norm_weight_ptr is not None:
-        norm_weight = tl.load(norm_weight_ptr + offs_d, mask, 0)
-    pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
-    streams = _load_streams(streams_ptr, row, offs_d, mask, N, HIDDEN)
-    x = _apply_pre(streams, pre_ptr, row, N)
-    if norm_weight_ptr is not None:
-        x = rmsnorm_tile(x, norm_weight, norm_eps, HIDDEN)
-    tl.store(out_ptr + row * HIDDEN + offs_d, x, mask)
-
-
-def hc_pre(streams: Tensor, pre: Tensor, norm: RMSNorm | None) -> Tensor:
-    num_rows, n, hidden_size = streams.shape
-    out = streams.new_empty(num_rows, hidden_size)
-    launch(
-        hc_pre_kernel,
-        (num_rows,),
+def _post_arguments(
+    y: SublayerOutput | None, streams: Tensor, mixes: Mixes | None
+) -> dict[str, Any]:
+    """The kernel arguments of `hc_post`. Without y and the mixes, the streams stay as they are."""
+    return dict(
+        **sublayer_output_arguments(y),
         streams_ptr=streams,
-        pre_ptr=pre,
-        norm_weight_ptr=norm.weight if norm else None,
-        norm_eps=norm.eps if norm else 0.0,
-        out_ptr=out,
-        N=n,
-        HIDDEN=hidden_size,
-        BLOCK_D=next_power_of_2(hidden_size),
-        num_warps=8,
+        post_ptr=mixes.post if mixes else None,
+        comb_ptr=mixes.comb if mixes else None,
+        new_streams_ptr=torch.empty_like(streams) if mixes else streams,
     )
-    return out
 
 
 @triton.jit
@@ -198,13 +169,13 @@ def hc_post_pre_kernel(
     TOPK: tl.constexpr,
     Y_WIDTH: tl.constexpr,
     streams_ptr,
-    pre_ptr,
-    post_ptr,
+    post_ptr,  # None for `hc_pre` alone
     comb_ptr,
+    new_streams_ptr,
+    pre_ptr,  # None for `hc_post` alone
     norm_weight_ptr,
     norm_eps,
-    new_streams_ptr,
-    x_ptr,  # the next sublayer's input; None for `hc_post` alone
+    x_ptr,  # out: the next sublayer's input
     N: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -216,64 +187,71 @@ def hc_post_pre_kernel(
         norm_weight = tl.load(norm_weight_ptr + offs_d, mask, 0)
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
-    y = load_sublayer_output(
-        dense_ptr, routed_ptr, topk_weights_ptr, TOPK, Y_WIDTH, row, offs_d, mask
-    )
     streams = _load_streams(streams_ptr, row, offs_d, mask, N, HIDDEN)
-    streams = _apply_post(y, streams, post_ptr, comb_ptr, row, N)
-    if x_ptr is not None:
+    if post_ptr is not None:
+        y = load_sublayer_output(
+            dense_ptr, routed_ptr, topk_weights_ptr, TOPK, Y_WIDTH, row, offs_d, mask
+        )
+        streams = _apply_post(y, streams, post_ptr, comb_ptr, row, N)
+    if pre_ptr is not None:
         x = _apply_pre(streams, pre_ptr, row, N)
-    _store_streams(streams, new_streams_ptr, row, offs_d, mask, N, HIDDEN)
-    if x_ptr is not None:
+    if post_ptr is not None:
+        _store_streams(streams, new_streams_ptr, row, offs_d, mask, N, HIDDEN)
+    if pre_ptr is not None:
         if norm_weight_ptr is not None:
             x = rmsnorm_tile(x, norm_weight, norm_eps, HIDDEN)
         tl.store(x_ptr + row * HIDDEN + offs_d, x, mask)
 
 
 def _launch_post_pre(
-    y: SublayerOutput, streams: Tensor, mixes: Mixes, norm: RMSNorm | None, x: Tensor | None
-) -> Tensor:
-    """Returns the new streams, and fills x if it is given."""
+    y: SublayerOutput | None,
+    streams: Tensor,
+    mixes: Mixes | None,
+    pre: Tensor | None,
+    norm: RMSNorm | None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the new streams, and x, which is empty without `pre`."""
     num_rows, n, hidden_size = streams.shape
-    new_streams = torch.empty_like(streams)
+    post_arguments = _post_arguments(y, streams, mixes)
+    x = streams.new_empty(0 if pre is None else num_rows, hidden_size)
     launch(
         hc_post_pre_kernel,
         (num_rows,),
-        **sublayer_output_arguments(y),
-        streams_ptr=streams,
-        pre_ptr=mixes.pre,
-        post_ptr=mixes.post,
-        comb_ptr=mixes.comb,
+        **post_arguments,
+        pre_ptr=pre,
         norm_weight_ptr=norm.weight if norm else None,
         norm_eps=norm.eps if norm else 0.0,
-        new_streams_ptr=new_streams,
         x_ptr=x,
         N=n,
         HIDDEN=hidden_size,
         BLOCK_D=next_power_of_2(hidden_size),
         num_warps=16,
     )
-    return new_streams
+    return post_arguments["new_streams_ptr"], x
+
+
+def hc_pre(streams: Tensor, pre: Tensor, norm: RMSNorm | None) -> Tensor:
+    _, x = _launch_post_pre(y=None, streams=streams, mixes=None, pre=pre, norm=norm)
+    return x
 
 
 def hc_post(y: SublayerOutput, streams: Tensor, mixes: Mixes) -> Tensor:
-    return _launch_post_pre(y, streams, mixes, norm=None, x=None)
+    new_streams, _ = _launch_post_pre(y, streams, mixes, pre=None, norm=None)
+    return new_streams
 
 
 def hc_post_pre(
     y: SublayerOutput, streams: Tensor, mixes: Mixes, norm: RMSNorm | None
 ) -> tuple[Tensor, Tensor]:
-    num_rows, _, hidden_size = streams.shape
-    x = streams.new_empty(num_rows, hidden_size)
-    new_streams = _launch_post_pre(y, streams, mixes, norm, x)
-    return new_streams, x
+    return _launch_post_pre(y, streams, mixes, mixes.pre, norm)
 
 
-@triton.jit(do_not_specialize=["num_splits"])
+@triton.jit(do_not_specialize=["num_partials"])
 def hc_pre_v4_kernel(
     streams_ptr,
     partials_ptr,
-    num_splits,
+    num_partials,
+    SPLITS: tl.constexpr,
     base_ptr,
     scale_ptr,
     mixer_norm_eps,
@@ -283,10 +261,9 @@ def hc_pre_v4_kernel(
     out_ptr,
     N: tl.constexpr,
     HIDDEN: tl.constexpr,
-    PADDED_OUTPUTS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Grid (rows). As `hc_pre_kernel`, but it makes `pre` while the streams arrive."""
+    """Grid (rows). `hc_pre`, which makes its `pre` while the streams arrive."""
     offs_d = tl.arange(0, BLOCK_D)
     mask = offs_d < HIDDEN
     if norm_weight_ptr is not None:
@@ -295,9 +272,9 @@ def hc_pre_v4_kernel(
     row = tl.program_id(0).to(tl.int64)
     streams = _load_streams(streams_ptr, row, offs_d, mask, N, HIDDEN)
 
-    offs = tl.arange(0, PADDED_OUTPUTS)
+    offs = tl.arange(0, triton.next_power_of_2(SPLITS.width))
     projected = _normalized_projection(
-        partials_ptr, row, num_splits, mixer_norm_eps, N, N * HIDDEN, PADDED_OUTPUTS
+        partials_ptr, num_partials, SPLITS, row, offs, mixer_norm_eps, N, N * HIDDEN
     )
     logits = projected * tl.load(scale_ptr) + tl.load(base_ptr + offs, offs < N, 0)
     pre = tl.sigmoid(logits) + mixer_eps
@@ -311,17 +288,15 @@ def hc_pre_v4_kernel(
 
 
 def _pre_from_partials(
-    streams: Tensor, partials: Tensor, mixer: Mixer, norm: RMSNorm | None
+    streams: Tensor, partials: Partials, mixer: Mixer, norm: RMSNorm | None
 ) -> Tensor:
     num_rows, n, hidden_size = streams.shape
-    _, num_splits, padded_outputs = partials.shape
     out = streams.new_empty(num_rows, hidden_size)
     launch(
         hc_pre_v4_kernel,
         (num_rows,),
         streams_ptr=streams,
-        partials_ptr=partials,
-        num_splits=num_splits,
+        **partials.arguments(),
         base_ptr=mixer.base,
         scale_ptr=mixer.scale,
         mixer_norm_eps=mixer.norm_eps,
@@ -331,20 +306,13 @@ def _pre_from_partials(
         out_ptr=out,
         N=n,
         HIDDEN=hidden_size,
-        PADDED_OUTPUTS=padded_outputs,
         BLOCK_D=next_power_of_2(hidden_size),
         num_warps=8,
     )
     return out
 
 
-def hc_pre_v4(streams: Tensor, mixer: Mixer, norm: RMSNorm | None) -> Tensor:
-    n = streams.shape[1]
-    partials = split_k_gemm(streams.flatten(1), mixer.fn[:n], sum_squares=True)
-    return _pre_from_partials(streams, partials, mixer, norm)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["num_rows"])
 def hc_post_project_kernel(
     dense_ptr,
     routed_ptr,
@@ -352,22 +320,23 @@ def hc_post_project_kernel(
     TOPK: tl.constexpr,
     Y_WIDTH: tl.constexpr,
     streams_ptr,
-    post_ptr,
+    post_ptr,  # None for the projection alone
     comb_ptr,
-    fn_ptr,
     new_streams_ptr,
+    fn_ptr,
     partials_ptr,
+    num_rows,
     N: tl.constexpr,
     HIDDEN: tl.constexpr,
-    PADDED_OUTPUTS: tl.constexpr,
+    PARTIAL_WIDTH: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Grid (rows, channel tiles). `hc_post`, and the next mixer's projection to `pre`.
+    """Grid (channel tiles, programs that take the rows in turn). `hc_post`, and then fn · streams.
 
-    One warp owns BLOCK_D channels of all streams, which are one split of that projection. So many
-    SMs share the load of `fn`, and do it before the wait.
+    One warp owns BLOCK_D channels of all streams, which are one split of the projection to `pre`.
+    So many SMs share the load of `fn`, and do it before the wait.
     """
-    split = tl.program_id(1)
+    split = tl.program_id(0)
     offs_d = split * BLOCK_D + tl.arange(0, BLOCK_D)
     offs_n = tl.arange(0, N)
     mask = offs_d < HIDDEN
@@ -376,52 +345,61 @@ def hc_post_project_kernel(
         fn_ptrs = fn_ptr + (offs_n[:, None] * N + i) * HIDDEN + offs_d[None, :]
         fn_by_stream += (tl.load(fn_ptrs, mask[None, :], 0),)
     pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
-    y = load_sublayer_output(
-        dense_ptr, routed_ptr, topk_weights_ptr, TOPK, Y_WIDTH, row, offs_d, mask
-    )
-    streams = _load_streams(streams_ptr, row, offs_d, mask, N, HIDDEN)
-    streams = _apply_post(y, streams, post_ptr, comb_ptr, row, N)
-    _store_streams(streams, new_streams_ptr, row, offs_d, mask, N, HIDDEN)
 
-    products = tl.zeros((N, BLOCK_D), tl.float32)
-    squares = tl.zeros((BLOCK_D,), tl.float32)
-    for i in tl.static_range(N):
-        stream = streams[i].to(tl.float32)
-        products += fn_by_stream[i] * stream[None, :]
-        squares += stream * stream
-    partial_ptr = partials_ptr + (row * tl.num_programs(1) + split) * PADDED_OUTPUTS
-    tl.store(partial_ptr + offs_n, tl.sum(products, 1))
-    tl.store(partial_ptr + N, tl.sum(squares))
+    for row_index in range(tl.program_id(1), num_rows, tl.num_programs(1)):
+        row = tl.cast(row_index, tl.int64)
+        streams = _load_streams(streams_ptr, row, offs_d, mask, N, HIDDEN)
+        if post_ptr is not None:
+            y = load_sublayer_output(
+                dense_ptr, routed_ptr, topk_weights_ptr, TOPK, Y_WIDTH, row, offs_d, mask
+            )
+            streams = _apply_post(y, streams, post_ptr, comb_ptr, row, N)
+            _store_streams(streams, new_streams_ptr, row, offs_d, mask, N, HIDDEN)
+
+        products = tl.zeros((N, BLOCK_D), tl.float32)
+        squares = tl.zeros((BLOCK_D,), tl.float32)
+        for i in tl.static_range(N):
+            stream = streams[i].to(tl.float32)
+            products = tl.fma(fn_by_stream[i], stream[None, :], products)
+            squares = tl.fma(stream, stream, squares)
+        partial_ptr = partials_ptr + (row * tl.num_programs(0) + split) * PARTIAL_WIDTH
+        tl.store(partial_ptr + offs_n, tl.sum(products, 1))
+        tl.store(partial_ptr + N, tl.sum(squares))
+
+
+def _launch_post_project(
+    y: SublayerOutput | None, streams: Tensor, mixes: Mixes | None, mixer: Mixer
+) -> tuple[Tensor, Partials]:
+    """Returns the new streams, and the mixer's projection of them to `pre`."""
+    num_rows, n, hidden_size = streams.shape
+    block_d = 128
+    num_splits = cdiv(hidden_size, block_d)
+    splits = Splits(n * block_d, num_splits, num_chains=next_power_of_2(num_splits), width=2 * n)
+    values = streams.new_empty(num_rows, num_splits, splits.width, dtype=torch.float32)
+    post_arguments = _post_arguments(y, streams, mixes)
+    launch(
+        hc_post_project_kernel,
+        (num_splits, min(num_rows, MAX_PROJECTING_PROGRAMS)),
+        **post_arguments,
+        fn_ptr=mixer.fn,
+        partials_ptr=values,
+        num_rows=num_rows,
+        N=n,
+        HIDDEN=hidden_size,
+        PARTIAL_WIDTH=splits.width,
+        BLOCK_D=block_d,
+        num_warps=1,
+    )
+    return post_arguments["new_streams_ptr"], Partials(values, splits)
+
+
+def hc_pre_v4(streams: Tensor, mixer: Mixer, norm: RMSNorm | None) -> Tensor:
+    _, partials = _launch_post_project(y=None, streams=streams, mixes=None, mixer=mixer)
+    return _pre_from_partials(streams, partials, mixer, norm)
 
 
 def hc_post_pre_v4(
     y: SublayerOutput, streams: Tensor, mixes: Mixes, next_mixer: Mixer, norm: RMSNorm | None
 ) -> tuple[Tensor, Tensor]:
-    num_rows, n, hidden_size = streams.shape
-    if num_rows > MAX_FUSED_PROJECTION_ROWS:
-        new_streams = hc_post(y, streams, mixes)
-        return new_streams, hc_pre_v4(new_streams, next_mixer, norm)
-
-    block_d = 128
-    num_splits = cdiv(hidden_size, block_d)
-    new_streams = torch.empty_like(streams)
-    # Padded like a split-K GEMM's, so that one compiled kernel reads both.
-    partials = streams.new_empty(num_rows, num_splits, split_k.BLOCK_N, dtype=torch.float32)
-    launch(
-        hc_post_project_kernel,
-        (num_rows, num_splits),
-        **sublayer_output_arguments(y),
-        streams_ptr=streams,
-        post_ptr=mixes.post,
-        comb_ptr=mixes.comb,
-        fn_ptr=next_mixer.fn,
-        new_streams_ptr=new_streams,
-        partials_ptr=partials,
-        N=n,
-        HIDDEN=hidden_size,
-        PADDED_OUTPUTS=split_k.BLOCK_N,
-        BLOCK_D=block_d,
-        num_warps=1,
-    )
+    new_streams, partials = _launch_post_project(y, streams, mixes, next_mixer)
     return new_streams, _pre_from_partials(new_streams, partials, next_mixer, norm)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from minidsv4.kernels.cuda import index_scores as cuda_scores
 from minidsv4.kernels.cuda import topk_entries as cuda_topk
+from minidsv4.kernels.invariance import is_batch_invariant
 from minidsv4.kernels.ops.indexer import Candidates
 from minidsv4.kernels.ops.paging import PageTable
 from minidsv4.kernels.ops.quantization import QuantizedTensor
@@ -133,7 +134,8 @@ def index_scores(
         return
 
     num_rows, num_heads = head_weights.shape
-    rows_share_keys = is_prefill and not candidates
+    # The tile's shape decides the order of the sum over heads.
+    rows_share_keys = (is_prefill or is_batch_invariant()) and not candidates
     block_m = min(4, cdiv(128, num_heads)) if rows_share_keys else 1  # up to 128 query vectors
     block_n = 64
     num_row_tiles = cdiv(num_rows, block_m)

@@ -12,7 +12,7 @@ from minidsv4.kernels.ops.moe import ExpertWeights, MoEOutput, Router, Routes
 from minidsv4.kernels.sizes import next_power_of_2
 from minidsv4.kernels.triton.gemm import run_gemm
 from minidsv4.kernels.triton.launch import launch, pdl_wait
-from minidsv4.kernels.triton.split_k import BLOCK_SPLITS, linear_partials, sum_partials
+from minidsv4.kernels.triton.split_k import linear_partials, sum_partials
 from minidsv4.kernels.triton.sublayer_output import load_sublayer_output, sublayer_output_arguments
 
 
@@ -25,10 +25,11 @@ def _softplus(x):
     return tl.maximum(x, 0) + log1p
 
 
-@triton.jit(do_not_specialize=["num_splits", "local_start", "local_end"])
+@triton.jit(do_not_specialize=["num_partials", "local_start", "local_end", "capacity"])
 def route_topk_kernel(
-    logit_partials_ptr,
-    num_splits,
+    partials_ptr,  # of the logits
+    num_partials,
+    SPLITS: tl.constexpr,
     bias_ptr,
     scaling_factor,
     given_ids_ptr,
@@ -36,11 +37,10 @@ def route_topk_kernel(
     local_end,
     local_ids_ptr,  # out: int32 [rows, topk], counted from this rank's first expert
     topk_weights_ptr,
-    counts_ptr,  # given, with the next, for a lone row with distinct experts
+    capacity,  # of an expert's list of pairs
+    counts_ptr,
     pairs_ptr,
     NUM_EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
     TOPK: tl.constexpr,
     SOFTMAX: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -54,7 +54,7 @@ def route_topk_kernel(
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
 
-    logits = sum_partials(logit_partials_ptr, row, num_splits, offs_e, PADDED_EXPERTS, BLOCK_SPLITS)
+    logits = sum_partials(partials_ptr, num_partials, SPLITS, row, offs_e)
     if SOFTMAX:
         biased = bias + logits
         scores = tl.exp(biased - tl.max(biased))
@@ -84,7 +84,8 @@ def route_topk_kernel(
     topk_weights = tl.where(is_local, topk_weights * scaling_factor, 0)
     tl.store(topk_weights_ptr + row * TOPK + offs_k, topk_weights, mask_k)
 
-    if counts_ptr is not None:
+    # With room for one pair an expert there is nothing to gather, so this launch does it all.
+    if capacity == 1:
         is_chosen = (offs_e[:, None] == topk_ids[None, :]) & mask_k[None, :]
         mask_local = (local_start <= offs_e) & (offs_e < local_end)
         tl.store(counts_ptr + offs_e - local_start, tl.sum(is_chosen.to(tl.int32), 1), mask_local)
@@ -115,7 +116,7 @@ def route_pairs_kernel(
 
 def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
     logit_partials = linear_partials(x, router.gate)
-    num_rows, num_splits, padded_experts = logit_partials.shape
+    num_rows = x.shape[0]
     num_experts = router.gate.shape[0]
     local_ids = x.new_empty(num_rows, router.topk, dtype=torch.int32)
     topk_weights = x.new_empty(num_rows, router.topk, dtype=torch.float32)
@@ -123,13 +124,10 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
     capacity = num_rows if topk_ids is None else local_ids.numel()
     counts = local_ids.new_empty(num_local)
     pairs = local_ids.new_empty(num_local, capacity)
-    # With room for one pair an expert there is nothing to gather, so one launch does it all.
-    lists_pairs = capacity == 1
     launch(
         route_topk_kernel,
         (num_rows,),
-        logit_partials_ptr=logit_partials,
-        num_splits=num_splits,
+        **logit_partials.arguments(),
         bias_ptr=router.bias,
         scaling_factor=router.scaling_factor,
         given_ids_ptr=topk_ids,
@@ -137,18 +135,17 @@ def route(x: Tensor, router: Router, topk_ids: Tensor | None = None) -> Routes:
         local_end=router.local_experts.stop,
         local_ids_ptr=local_ids,
         topk_weights_ptr=topk_weights,
-        counts_ptr=counts if lists_pairs else None,
-        pairs_ptr=pairs if lists_pairs else None,
+        capacity=capacity,
+        counts_ptr=counts,
+        pairs_ptr=pairs,
         NUM_EXPERTS=num_experts,
-        PADDED_EXPERTS=padded_experts,
-        BLOCK_SPLITS=1 if num_splits == 1 else BLOCK_SPLITS.value,
         TOPK=router.topk,
         SOFTMAX=router.scoring == "softmax",
         RENORMALIZE=router.renormalize,
         # One warp reduces without barriers. More pay only when there are many partials to load.
-        num_warps=1 if num_splits == 1 or num_experts <= 64 else 4,
+        num_warps=1 if num_experts <= 64 else 4,
     )
-    if not lists_pairs:
+    if capacity > 1:
         _list_pairs(local_ids, counts, pairs)
     return Routes(local_ids, topk_weights, counts, pairs, density=router.topk / num_experts)
 

@@ -76,3 +76,54 @@ def lookup_slots(items: Tensor, page_table: PageTable, missing: int = -1) -> Ten
             BLOCK_N=block_n,
         )
     return out
+
+
+@triton.jit(
+    do_not_specialize=["width", "max_pages"],
+    do_not_specialize_on_alignment=["pages_ptr", "request_indices_ptr"],
+)
+def lookup_window_kernel(
+    last_ptr,
+    width,
+    pages_ptr,
+    max_pages,
+    request_indices_ptr,
+    first_by_request_ptr,
+    out_ptr,
+    PAGE_SIZE: tl.constexpr,
+    SLOTS_PER_PAGE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """Grid (rows, item tiles), as `lookup_slots_kernel`."""
+    pdl_wait()
+    row = tl.program_id(0).to(tl.int64)
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    request = tl.load(request_indices_ptr + row)
+    items = tl.load(last_ptr + row) + 1 - width + offs_n
+    mask = offs_n < width
+    if first_by_request_ptr is not None:
+        mask &= items >= tl.load(first_by_request_ptr + request)
+    slots = find_slots(items, mask, pages_ptr, max_pages, request, PAGE_SIZE, SLOTS_PER_PAGE)
+    tl.store(out_ptr + row * width + offs_n, slots, offs_n < width)
+
+
+def lookup_window(
+    last: Tensor, width: int, page_table: PageTable, first_by_request: Tensor | None = None
+) -> Tensor:
+    block_n = 128
+    out = last.new_empty(len(last), width, dtype=torch.int32)
+    launch(
+        lookup_window_kernel,
+        (len(last), cdiv(width, block_n)),
+        last_ptr=last,
+        width=width,
+        pages_ptr=page_table.pages,
+        max_pages=page_table.pages.shape[1],
+        request_indices_ptr=page_table.request_indices,
+        first_by_request_ptr=first_by_request,
+        out_ptr=out,
+        PAGE_SIZE=page_table.page_size,
+        SLOTS_PER_PAGE=page_table.slots_per_page,
+        BLOCK_N=block_n,
+    )
+    return out

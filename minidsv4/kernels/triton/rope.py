@@ -27,7 +27,8 @@ def rotate_pairs(x, cos, sin):
     cos = cos[None, :]
     sin = sin[None, :]
     even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
-    return tl.interleave(even * cos - odd * sin, even * sin + odd * cos)
+    # Left to itself, the compiler may fuse either product, and need not choose alike for each tile.
+    return tl.interleave(tl.fma(even, cos, odd * -sin), tl.fma(even, sin, odd * cos))
 
 
 @triton.jit

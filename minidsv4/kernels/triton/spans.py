@@ -21,6 +21,7 @@ def expand_spans_kernel(
     positions_ptr,
     full_write_positions_ptr,
     row_indices_ptr,
+    span_offsets_ptr,
     size,
     only_replay,  # 0 or 1
     MAX_SPANS: tl.constexpr,
@@ -53,6 +54,7 @@ def expand_spans_kernel(
         tl.store(positions_ptr + rows, positions, mask)
         tl.store(full_write_positions_ptr + rows, full_write_positions, mask)
         tl.store(row_indices_ptr + rows, tl.where(is_real, earlier_rows + offsets, 0), mask)
+        tl.store(span_offsets_ptr + rows, tl.where(is_real, offsets, 0), mask)
 
 
 def expand_spans(spans: SpanTable, num_computed: Tensor, size: int, only_replay: bool) -> Rows:
@@ -62,6 +64,7 @@ def expand_spans(spans: SpanTable, num_computed: Tensor, size: int, only_replay:
         positions=num_computed.new_empty(size),
         full_write_positions=num_computed.new_empty(size),
         row_indices=num_computed.new_empty(size),
+        span_offsets=num_computed.new_empty(size),
     )
     max_spans = spans.num_rows.shape[0]
     launch(
@@ -76,6 +79,7 @@ def expand_spans(spans: SpanTable, num_computed: Tensor, size: int, only_replay:
         positions_ptr=rows.positions,
         full_write_positions_ptr=rows.full_write_positions,
         row_indices_ptr=rows.row_indices,
+        span_offsets_ptr=rows.span_offsets,
         size=size,
         only_replay=int(only_replay),
         MAX_SPANS=max_spans,

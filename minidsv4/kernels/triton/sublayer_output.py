@@ -10,8 +10,10 @@ from torch import Tensor
 from minidsv4.kernels.ops.moe import SublayerOutput
 
 
-def sublayer_output_arguments(y: SublayerOutput) -> dict[str, Any]:
+def sublayer_output_arguments(y: SublayerOutput | None) -> dict[str, Any]:
     """The kernel arguments that `load_sublayer_output` takes."""
+    if y is None:
+        return dict(dense_ptr=None, routed_ptr=None, topk_weights_ptr=None, TOPK=0, Y_WIDTH=0)
     if isinstance(y, Tensor):
         return dict(dense_ptr=y, routed_ptr=None, topk_weights_ptr=None, TOPK=0, Y_WIDTH=y.shape[1])
     _, topk, width = y.routed.shape
@@ -47,5 +49,5 @@ def load_sublayer_output(
         pair_mask = tl.where(weight != 0, mask, False) if SKIP_REMOTE else mask
         routed = tl.load(routed_ptr + pair * Y_WIDTH + offs_d, pair_mask, 0).to(tl.float32)
         # The pair of another rank's expert was never written, and 0 · NaN is NaN.
-        y += tl.where(weight != 0, routed * weight, 0)
+        y = tl.fma(tl.where(weight != 0, routed, 0), weight, y)
     return y

@@ -1,7 +1,7 @@
 """Which compressed entries each row attends to, and the attention that waits for that choice."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -27,6 +27,7 @@ class Selection:
 
     kv: SparseKV | None = None  # the reference's `topk_indices`, as slots
     candidates: Candidates | None = None
+    all_slots: Tensor | None = None  # of every visible entry, for V4's layers without an indexer
 
 
 class Selector(ABC):
@@ -50,15 +51,10 @@ class Indexer(Selector):
     ) -> Selection:
         q = linear(q_latent, self.wq_b).unflatten(1, (self.config.index_n_heads, -1))
         with INDEXER_STREAM.fork(x, q):
-            return self._select(x, q, earlier.candidates, batch, pool)
+            return self._select(x, q, earlier, batch, pool)
 
     def _select(
-        self,
-        x: Tensor,
-        q: Tensor,
-        candidates: Candidates | None,
-        batch: Batch,
-        pool: DeepseekKVPool,
+        self, x: Tensor, q: Tensor, earlier: Selection, batch: Batch, pool: DeepseekKVPool
     ) -> Selection:
         config = self.config
         ratio = config.compress_ratio(self.layer_id)
@@ -84,12 +80,12 @@ class Indexer(Selector):
             num_visible,
             max_visible=batch.shape.max_seq_len // ratio,
             topk=config.index_topk,
-            candidates=candidates,
+            candidates=earlier.candidates,
             new_candidates=new_candidates,
         )
         slots = pool.translator.entry_read_slots(batch.request_indices, topk_indices, ratio)
         selected = SparseKV(pool.compressed_kv[source], slots, num_visible)
-        return Selection(selected, new_candidates or candidates)
+        return replace(earlier, kv=selected, candidates=new_candidates or earlier.candidates)
 
 
 def sparse_attention(
