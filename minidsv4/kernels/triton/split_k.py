@@ -189,11 +189,9 @@ def split_k_prefill_kernel(
     )
 
 
-def _prefill_tile(x: Tensor, width: int) -> tuple[int, int]:
+def _prefill_tile(num_rows: int, width: int) -> tuple[int, int]:
     """BLOCK_M and BLOCK_N."""
-    if x.dtype == torch.float32:
-        return 64, 32
-    is_large = next_power_of_2(len(x)) * width >= 1 << 20
+    is_large = next_power_of_2(num_rows) * width >= 1 << 20
     if is_large and current_gpu().has_async_mma:
         return 128, 128
     return 64, min(width, 64)
@@ -206,14 +204,15 @@ def linear_partials(x: Tensor, weight: Tensor, sum_squares: bool = False) -> Par
     splits = choose_splits(out_features + 1 if sum_squares else out_features, in_features)
     num_partials = splits.count
     max_decode_rows = 256 if splits.width <= 64 else 64  # each row tile reads the whole weight
-    if num_rows <= max_decode_rows:
+    # Without tensor cores, larger tiles take very long to compile.
+    if num_rows <= max_decode_rows or x.dtype == torch.float32:
         kernel = split_k_decode_kernel
         block_m = DECODE_BLOCK_M
         block_n = DECODE_BLOCK_N
         num_stages = 1
     else:
         kernel = split_k_prefill_kernel
-        block_m, block_n = _prefill_tile(x, splits.width)
+        block_m, block_n = _prefill_tile(num_rows, splits.width)
         num_stages = 3
         num_tiles = cdiv(num_rows, block_m) * cdiv(splits.width, block_n)
         if num_tiles * splits.num_chains >= MIN_CHAIN_PROGRAMS:
@@ -245,9 +244,11 @@ def sum_partials(partials_ptr, num_partials, SPLITS: tl.constexpr, row, offs_n):
 
     Do not specialise on `num_partials`: one compiled kernel must add the chains at every row count.
     """
-    chains = tl.arange(0, SPLITS.num_chains)[:, None]
-    acc = tl.zeros((chains.shape[0], offs_n.shape[0]), tl.float32)
-    for start in tl.static_range(0, SPLITS.count, SPLITS.num_chains):
+    NUM_SPLITS: tl.constexpr = SPLITS.count
+    NUM_CHAINS: tl.constexpr = SPLITS.num_chains
+    chains = tl.arange(0, NUM_CHAINS)[:, None]
+    acc = tl.zeros((NUM_CHAINS, offs_n.shape[0]), tl.float32)
+    for start in tl.static_range(0, NUM_SPLITS, NUM_CHAINS):
         partials = start + chains
         ptrs = partials_ptr + (row * num_partials + partials) * SPLITS.width + offs_n[None, :]
         acc += tl.load(ptrs, (partials < num_partials) & (offs_n[None, :] < SPLITS.width), 0)
