@@ -23,7 +23,7 @@ from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.dot import dot
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 
-BLOCK_K = tl.constexpr(128)
+MIN_SPLIT_SIZE = 256
 DECODE_BLOCK_M = 16
 DECODE_BLOCK_N = 32  # partials are padded to a multiple of this
 MAX_PROGRAMS_PER_ROW_TILE = 384
@@ -53,36 +53,42 @@ class Partials:
 def choose_splits(num_outputs: int, in_features: int) -> Splits:
     num_tiles_n = cdiv(num_outputs, DECODE_BLOCK_N)
     width = num_tiles_n * DECODE_BLOCK_N
-    min_size = 2 * BLOCK_K.value
-    max_count = cdiv(in_features, min_size)
+    max_count = cdiv(in_features, MIN_SPLIT_SIZE)
     factor = next_power_of_2(cdiv(max_count * num_tiles_n, MAX_PROGRAMS_PER_ROW_TILE))
-    size = min_size * min(factor, max_count)
+    size = MIN_SPLIT_SIZE * min(factor, max_count)
     count = cdiv(in_features, size)
     max_chains = max(1, min(count, MAX_CHAIN_OUTPUTS // width))
     return Splits(size, count, num_chains=1 << (max_chains.bit_length() - 1), width=width)
 
 
 @triton.jit
-def _load_tile(ptr, rows, num_rows, start, end, K: tl.constexpr):
+def _load_tile(ptr, rows, num_rows, start, end, K: tl.constexpr, BLOCK_K: tl.constexpr):
     """[rows, BLOCK_K] from column `start` on, with zeros from `end` on."""
     offs_k = start + tl.arange(0, BLOCK_K)[None, :]
     return tl.load(ptr + rows[:, None] * K + offs_k, (rows[:, None] < num_rows) & (offs_k < end), 0)
 
 
 @triton.jit
-def _accumulate(x, weight, acc, gram):
-    """Add x · weightᵀ to `acc`, and x · xᵀ to `gram`, whose diagonal is Σ x².
+def _accumulate(x, weight, high, low, gram):
+    """Add x · weightᵀ to `high` and `low`, and x · xᵀ to `gram`, whose diagonal is Σ x².
 
     Unlike `tl.sum`, tensor cores add in the same order whatever the tile's shape. Where Σ x² is
     not used, the compiler drops its product.
     """
+    gram = dot(x, x.T, gram)
     weight_high = weight.to(x.dtype)
-    acc = dot(x, weight_high.T, acc)
+    high = dot(x, weight_high.T, high)
     if x.dtype != weight.dtype:
-        # A second bfloat16 product adds the next eight bits of float32 weights.
+        # A second bfloat16 product has the next eight bits of float32 weights.
         weight_low = (weight - weight_high.to(tl.float32)).to(x.dtype)
-        acc = dot(x, weight_low.T, acc)
-    return acc, dot(x, x.T, gram)
+        low = dot(x, weight_low.T, low)
+    return high, low, gram
+
+
+@triton.jit
+def _end_split(high, low):
+    """high + low. Triton would turn a plain `+` into the accumulator of a short split's product."""
+    return tl.fma(low, 1.0, high)
 
 
 @triton.jit
@@ -118,30 +124,29 @@ def split_k_decode_kernel(
     SUM_SQUARES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):
     """Grid (column tiles, splits, row tiles).
 
     It runs alongside a decode step's GEMMs, which leave little shared memory, and behind whose
-    loads its own must queue. So it keeps two tiles of the weight in flight, from before the wait.
+    loads its own must queue. So it fetches the weight a tile ahead, starting before the wait.
     """
     offs_m = tl.program_id(2).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     start = tl.program_id(1) * SPLITS.size
     end = tl.minimum(start + SPLITS.size, K)
-    first_weight = _load_tile(weight_ptr, offs_n, N, start, end, K)
-    second_weight = _load_tile(weight_ptr, offs_n, N, start + BLOCK_K, end, K)
+    weight = _load_tile(weight_ptr, offs_n, N, start, end, K, BLOCK_K)
     pdl_wait()
 
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    high = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    low = tl.zeros_like(high)
     gram = tl.zeros((BLOCK_M, BLOCK_M), tl.float32)
-    for offset in range(0, SPLITS.size, 2 * BLOCK_K):
-        k = start + offset
-        first_x = _load_tile(x_ptr, offs_m, M, k, end, K)
-        second_x = _load_tile(x_ptr, offs_m, M, k + BLOCK_K, end, K)
-        acc, gram = _accumulate(first_x, first_weight, acc, gram)
-        first_weight = _load_tile(weight_ptr, offs_n, N, k + 2 * BLOCK_K, end, K)
-        acc, gram = _accumulate(second_x, second_weight, acc, gram)
-        second_weight = _load_tile(weight_ptr, offs_n, N, k + 3 * BLOCK_K, end, K)
+    for offset in range(0, SPLITS.size, BLOCK_K):
+        next_weight = _load_tile(weight_ptr, offs_n, N, start + offset + BLOCK_K, end, K, BLOCK_K)
+        x = _load_tile(x_ptr, offs_m, M, start + offset, end, K, BLOCK_K)
+        high, low, gram = _accumulate(x, weight, high, low, gram)
+        weight = next_weight
+    acc = _end_split(high, low)
     _store_partials(acc, gram, partials_ptr, offs_m, offs_n, M, N, SPLITS.width, SUM_SQUARES)
 
 
@@ -157,6 +162,7 @@ def split_k_prefill_kernel(
     SUM_SQUARES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):
     """Grid (column tiles, splits or chains, row tiles). The programs take the splits in turn.
 
@@ -168,25 +174,34 @@ def split_k_prefill_kernel(
     offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     num_splits = tl.cdiv(SPLITS.count - tl.program_id(1), tl.num_programs(1))
 
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    high = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    low = tl.zeros_like(high)
     gram = tl.zeros((BLOCK_M, BLOCK_M), tl.float32)
-    chain_acc = tl.zeros_like(acc)
+    chain_acc = tl.zeros_like(high)
     chain_gram = tl.zeros_like(gram)
     for step in range(num_splits * TILES_PER_SPLIT):
         split = tl.program_id(1) + step // TILES_PER_SPLIT * tl.num_programs(1)
         tile = step % TILES_PER_SPLIT
         k = split * SPLITS.size + tile * BLOCK_K
-        x = _load_tile(x_ptr, offs_m, M, k, K, K)
-        weight = _load_tile(weight_ptr, offs_n, N, k, K, K)
-        acc, gram = _accumulate(x, weight, acc, gram)
+        x = _load_tile(x_ptr, offs_m, M, k, K, K, BLOCK_K)
+        weight = _load_tile(weight_ptr, offs_n, N, k, K, K, BLOCK_K)
+        high, low, gram = _accumulate(x, weight, high, low, gram)
         if tile == TILES_PER_SPLIT - 1:
-            chain_acc += acc
+            chain_acc += _end_split(high, low)
             chain_gram += gram
-            acc = tl.zeros_like(acc)
+            high = tl.zeros_like(high)
+            low = tl.zeros_like(low)
             gram = tl.zeros_like(gram)
     _store_partials(
         chain_acc, chain_gram, partials_ptr, offs_m, offs_n, M, N, SPLITS.width, SUM_SQUARES
     )
+
+
+def _decode_block_k(weight: Tensor, splits: Splits) -> int:
+    """As deep as fits into the shared memory and the registers that a GEMM leaves of an SM."""
+    if weight.dtype == torch.float32:
+        return 64
+    return splits.size if splits.size == MIN_SPLIT_SIZE else 128
 
 
 def _prefill_tile(num_rows: int, width: int) -> tuple[int, int]:
@@ -209,10 +224,12 @@ def linear_partials(x: Tensor, weight: Tensor, sum_squares: bool = False) -> Par
         kernel = split_k_decode_kernel
         block_m = DECODE_BLOCK_M
         block_n = DECODE_BLOCK_N
+        block_k = _decode_block_k(weight, splits)
         num_stages = 1
     else:
         kernel = split_k_prefill_kernel
         block_m, block_n = _prefill_tile(num_rows, splits.width)
+        block_k = 128
         num_stages = 3
         num_tiles = cdiv(num_rows, block_m) * cdiv(splits.width, block_n)
         if num_tiles * splits.num_chains >= MIN_CHAIN_PROGRAMS:
@@ -232,6 +249,7 @@ def linear_partials(x: Tensor, weight: Tensor, sum_squares: bool = False) -> Par
         SUM_SQUARES=sum_squares,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
+        BLOCK_K=block_k,
         num_warps=8 if block_m == 128 else 4,
         num_stages=num_stages,
     )
