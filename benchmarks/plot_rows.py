@@ -4,34 +4,21 @@ minidsv4 bench --cases rows --output after.json
 python benchmarks/plot_rows.py rows.png before.json after.json
 """
 
-import argparse
-import json
-from pathlib import Path
-
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
+from plot_inputs import read_plot_inputs
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", type=Path)
-    parser.add_argument("files", nargs="+", type=Path, help="from `minidsv4 bench --output`")
-    args = parser.parse_args()
-
+    inputs = read_plot_inputs(__doc__, case="rows")
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     # A cliff at a few hundred rows shows on the logarithmic axes, and the slope on the linear ones.
     log_axes, linear_axes = figure.subplots(1, 2)
-    titles = []
-    for path in args.files:
-        results = json.loads(path.read_text())
-        points = [point for point in results["measurements"] if point["case"] == "rows"]
-        if not points:
-            parser.error(f"{path} has no results of `--cases rows`")
+    for name, points in inputs.points.items():
         rows = [point["figures"]["rows"] for point in points]
         milliseconds = [point["seconds"] * 1e3 for point in points]
         for axes in (log_axes, linear_axes):
-            axes.plot(rows, milliseconds, "o-", markersize=3, label=path.stem)
-        titles.append(f"{results['model']} on {results['device']}")
+            axes.plot(rows, milliseconds, "o-", markersize=3, label=name)
 
     log_axes.set(xscale="log", yscale="log")
     log_axes.xaxis.set_major_formatter("{x:,g}")
@@ -43,8 +30,8 @@ def main() -> None:
         axes.set(xlabel="rows in the step", ylabel="ms")
         axes.grid(alpha=0.3)
     log_axes.legend()
-    figure.suptitle("\n".join(dict.fromkeys(titles)))
-    figure.savefig(args.image, dpi=110)
+    figure.suptitle(inputs.title)
+    figure.savefig(inputs.image, dpi=110)
 
 
 if __name__ == "__main__":
