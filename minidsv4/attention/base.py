@@ -5,6 +5,7 @@ It rotates nothing, writes no cache, and knows nothing of pools, phases or graph
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ class AttentionSetup:
     head_dim: int
     group_size: int  # query heads for each KV head
     page_size: int
+    batch_invariant: bool = False  # whether the user asks for it
 
 
 class AttentionBackend(ABC):
@@ -32,6 +34,9 @@ class AttentionBackend(ABC):
     nothing to read gives zeros. What a row does not read may hold NaN, and must not reach its
     result. On a GPU no method may wait for the device.
     """
+
+    # Whether, in the batch-invariant mode, a row gets the same bits in any step.
+    supports_batch_invariance: ClassVar[bool] = False
 
     @classmethod
     def unsupported_reason(cls, setup: AttentionSetup) -> str | None:
@@ -50,3 +55,8 @@ class AttentionBackend(ABC):
 
         A row that has pages for only some of the positions it sees needs only a finite result.
         """
+
+
+def int32_arange(end: int) -> Tensor:
+    """On the GPU, in the type that attention libraries take for their indices."""
+    return torch.arange(end, dtype=torch.int32, device="cuda")

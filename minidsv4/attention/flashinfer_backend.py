@@ -16,7 +16,7 @@ from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
-from minidsv4.attention.base import AttentionBackend, AttentionSetup
+from minidsv4.attention.base import AttentionBackend, AttentionSetup, int32_arange
 from minidsv4.kernels.ops.attention import AttentionSplits, PagedKV, SparseKV
 from minidsv4.kernels.ops.kv_cache import gather_entries
 from minidsv4.kernels.ops.varlen import list_slots
@@ -33,18 +33,14 @@ def _workspace() -> Tensor:
     return torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
 
 
-def _arange(end: int) -> Tensor:
-    return torch.arange(end, dtype=torch.int32, device="cuda")
-
-
 @functools.cache
 def _plan_mla(
     num_rows: int, num_keys: int, num_heads: int, head_dim: int
 ) -> BatchMLAPagedAttentionWrapper:
     """Row r reads the `num_keys` entries from r · num_keys on of a staging buffer."""
-    qo_indptr = _arange(num_rows + 1)
+    qo_indptr = int32_arange(num_rows + 1)
     kv_indptr = qo_indptr * num_keys
-    kv_indices = _arange(num_rows * num_keys)
+    kv_indices = int32_arange(num_rows * num_keys)
     kv_lens = torch.full_like(qo_indptr[1:], num_keys)
     wrapper = BatchMLAPagedAttentionWrapper(_workspace())
     wrapper.plan(
@@ -80,9 +76,9 @@ class _PagedPlan:
 def _plan_paged(
     num_rows: int, max_keys: int, num_heads: int, num_kv_heads: int, head_dim: int
 ) -> _PagedPlan:
-    qo_indptr = _arange(num_rows + 1)
-    kv_indptr = _arange(num_rows + 1)
-    kv_indices = _arange(num_rows * max_keys)
+    qo_indptr = int32_arange(num_rows + 1)
+    kv_indptr = int32_arange(num_rows + 1)
+    kv_indices = int32_arange(num_rows * max_keys)
     last_page_lens = torch.ones_like(kv_indptr[1:])
     wrapper = BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend="fa2")
     wrapper.plan(

@@ -12,7 +12,7 @@ from flashinfer.jit.utils import write_if_different
 from flashinfer.xqa import xqa
 from torch import Tensor
 
-from minidsv4.attention.base import AttentionSetup
+from minidsv4.attention.base import AttentionSetup, int32_arange
 from minidsv4.attention.varlen import PackedOutput, VarlenBackend
 from minidsv4.kernels.gpu import current_gpu, describe_gpu
 from minidsv4.kernels.ops.attention import PagedKV
@@ -94,7 +94,7 @@ class TrtllmMhaBackend(VarlenBackend):
         else:
             keys, values = self.stage(kv, batch)
             first_pages = batch.staging_starts[:-1, None] // page_size
-            page_tables = first_pages + _arange(max_pages)
+            page_tables = first_pages + int32_arange(max_pages)
 
         out = torch.empty_like(q)
         xqa(
@@ -121,7 +121,7 @@ class TrtllmMhaBackend(VarlenBackend):
         # FMHA has a page table for keys and one for values. Both count from the keys' first page.
         max_pages = cdiv(limits.max_kv_len, STAGING_PAGE_SIZE)
         first_pages = batch.staging_starts[:-1, None, None] // STAGING_PAGE_SIZE
-        page_tables = first_pages + _arange(2 * len(keys)).view(2, -1)[:, :max_pages]
+        page_tables = first_pages + int32_arange(2 * len(keys)).view(2, -1)[:, :max_pages]
 
         out = torch.empty_like(q)
         _build_fmha(head_dim).run(  # takes no keywords
@@ -153,7 +153,3 @@ class TrtllmMhaBackend(VarlenBackend):
             attn_sink,
         )
         return PackedOutput(out)
-
-
-def _arange(end: int) -> Tensor:
-    return torch.arange(end, dtype=torch.int32, device="cuda")

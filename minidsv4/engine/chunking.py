@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
 from minidsv4.engine.graphs import graph_sizes
 from minidsv4.engine.request import Request
 from minidsv4.kernels.sizes import cdiv
+from minidsv4.speculative.budget import interpolate
 
 Chunks = dict[Request, int]  # the rows of each prefill that gets any
 
@@ -30,9 +29,9 @@ class StepCost:
 
     def seconds(self, num_rows: int, num_replay_rows: int = 1, row_positions: int = 0) -> float:
         """`row_positions` sums each chunk's rows times its first position."""
-        return (
-            _interpolate(self.by_rows, num_rows)
-            + _interpolate(self.by_replay_rows, num_replay_rows)
+        return float(
+            interpolate(self.by_rows, num_rows)
+            + interpolate(self.by_replay_rows, num_replay_rows)
             + self.context * row_positions
         )
 
@@ -112,9 +111,3 @@ def share_rows(prefills: list[Request], room: int) -> Chunks:
 
 def _priority(request: Request) -> int:
     return request.params.priority
-
-
-def _interpolate(seconds: dict[int, float], size: int) -> float:
-    """Beyond the table, time is taken to grow in proportion to size."""
-    within_table = float(np.interp(size, list(seconds), list(seconds.values())))
-    return within_table * max(1, size / max(seconds))

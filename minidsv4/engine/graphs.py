@@ -41,9 +41,8 @@ def graph_sizes(largest: int) -> list[int]:
 
 def graph_shape(num_rows: int, max_seq_len: int) -> BatchShape:
     """Of a graph for so many rows. Its context follows only the power of two above them."""
-    return BatchShape(
-        num_rows, min(max_seq_len, MAX_ROWS_TIMES_CONTEXT // next_power_of_2(num_rows))
-    )
+    max_context = MAX_ROWS_TIMES_CONTEXT // next_power_of_2(num_rows)
+    return BatchShape(num_rows, min(max_seq_len, max_context))
 
 
 class CudaGraphRecorder:

@@ -88,12 +88,12 @@ class RowBudget:
         accepted = np.interp(num_verified, range(len(accepted_of_best)), accepted_of_best)
         tokens_per_request = 1 + accepted / len(self.history)
 
-        verify_seconds = _interpolate(self.times.verify, num_requests + budgets)
-        draft_seconds = np.where(budgets > 0, _interpolate(self.times.draft, num_requests), 0)
+        verify_seconds = interpolate(self.times.verify, num_requests + budgets)
+        draft_seconds = np.where(budgets > 0, interpolate(self.times.draft, num_requests), 0)
         return int(budgets[np.argmax(tokens_per_request / (verify_seconds + draft_seconds))])
 
 
-def _interpolate(seconds: dict[int, float], size: np.ndarray | int) -> np.ndarray:
+def interpolate(seconds: dict[int, float], size: np.ndarray | int) -> np.ndarray:
     """Beyond the table, time is taken to grow in proportion to size."""
     within_table = np.interp(size, list(seconds), list(seconds.values()))
     return within_table * np.maximum(1, size / max(seconds))

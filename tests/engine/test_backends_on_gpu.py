@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers.checkpoints import IDS, random_tokens
 from helpers.engines import Target, capture, engine_with, evict_windows, pool_bytes
-from helpers.jobs import Job, run
+from helpers.jobs import Job, count_tokens_without_synchronising, run
 from helpers.oracles import assert_near_plain
 
 from minidsv4.kernels.gpu import current_gpu
@@ -79,14 +79,5 @@ def test_a_capture_amid_live_requests_writes_only_to_the_sink(engine):
 def test_a_decode_step_never_synchronises(engine, graphs):
     jobs = [Job(IDS[:30], 40, logprobs=None), Job(IDS[30:35], 40, logprobs=None)]
     with mock.patch.object(engine.runner, "use_graphs", graphs):
-        run(engine, *jobs)
-        for request_id, job in enumerate(jobs):
-            engine.add(request_id, job.prompt, job.params)
-        for _ in range(4):
-            engine.step()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            num_tokens = sum(len(output.tokens) for _ in range(10) for output in engine.step())
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        num_tokens = count_tokens_without_synchronising(engine, jobs, num_steps=10)
     assert num_tokens == 10 * len(jobs)

@@ -22,7 +22,7 @@ from helpers.engines import (
     on,
     pool_bytes,
 )
-from helpers.jobs import Job, run
+from helpers.jobs import Job, count_tokens_without_synchronising, run
 from helpers.oracles import assert_plain
 from helpers.probes import watch
 
@@ -187,7 +187,6 @@ def test_graphs_replay_nccl_s_collectives(target):
     ],
 )
 def test_a_decode_step_never_synchronises(target, pool, graphs):
-    """The host waits only on the event of the step before, which this mode does not count."""
     engine = bfloat16_engine(pool, target)
     jobs = [
         Job(IDS[:30], 80),
@@ -195,18 +194,7 @@ def test_a_decode_step_never_synchronises(target, pool, graphs):
         Job(IDS[40:50], 80, frequency_penalty=0.5, logit_bias={7: 2}),
     ]
     with mock.patch.object(engine.runner, "use_graphs", graphs):
-        run(engine, *jobs)  # FlashInfer plans each new size on the host, once
-        for request_id, job in enumerate(jobs):
-            engine.add(request_id, job.prompt, job.params)
-        for _ in range(4):
-            engine.step()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            num_tokens = sum(len(output.tokens) for _ in range(10) for output in engine.step())
-            with pytest.raises(RuntimeError, match="synchroniz"):  # the mode does notice one
-                torch.ones(1, device="cuda").item()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        num_tokens = count_tokens_without_synchronising(engine, jobs, num_steps=10)
     assert num_tokens >= 10 * len(jobs)
 
 

@@ -3,6 +3,9 @@
 import itertools
 from dataclasses import dataclass, field
 
+import pytest
+import torch
+
 from helpers.engines import NAN, assert_partitioned, fill
 from minidsv4.configs.sampling import SamplingParams
 
@@ -60,3 +63,23 @@ def run(engine, *jobs, after_step=lambda step: None, junk=NAN):
         after_step(step)
     assert cache.pages_in_use == 0
     return results
+
+
+def count_tokens_without_synchronising(engine, jobs, num_steps):
+    """Of so many decode steps, in which any wait for the GPU is an error.
+
+    The host waits only on the event of the step before, which does not count as one.
+    """
+    run(engine, *jobs)  # FlashInfer plans each new size on the host, once
+    for request_id, job in enumerate(jobs):
+        engine.add(request_id, job.prompt, job.params)
+    for _ in range(4):
+        engine.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        num_tokens = sum(len(output.tokens) for _ in range(num_steps) for output in engine.step())
+        with pytest.raises(RuntimeError, match="synchroniz"):  # the mode does notice one
+            torch.ones(1, device="cuda").item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return num_tokens
