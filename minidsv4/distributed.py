@@ -8,7 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from minidsv4.kernels.invariance import is_batch_invariant
+from minidsv4.kernels.ops.collectives import sum_over_ranks
+
 Message = TypeVar("Message")
+
+# Up to this size, a second collective's latency should cost more than the bytes that it saves.
+MAX_GATHERED_BYTES = 256 << 10
 
 # PyTorch 2.13 deprecates the old name, and 2.11 lacks the new one.
 _all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -33,20 +39,39 @@ class TensorParallelGroup:
         return range(start, stop)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Sum over the ranks, in place."""
-        if self.device_group:
-            dist.all_reduce(x, group=self.device_group)
+        """The sum over the ranks of x [rows, columns], which may be overwritten."""
+        if not self.device_group:
+            return x
+        if is_batch_invariant():
+            return self._all_reduce_in_rank_order(x)
+        dist.all_reduce(x, group=self.device_group)
         return x
+
+    def _all_reduce_in_rank_order(self, x: Tensor) -> Tensor:
+        """A library's order of additions follows the tensor's size, and an element's place in it.
+
+        So here its collectives only move data. Both ways give the same bits.
+        """
+        num_rows, num_columns = x.shape
+        if x.nbytes <= MAX_GATHERED_BYTES or num_columns % self.world_size:
+            return sum_over_ranks(self._all_gather(x))
+        # Each rank adds up one share of the elements, which moves as many bytes as a ring does.
+        shares = x.view(self.world_size, num_rows, -1)
+        received = torch.empty_like(shares)
+        dist.all_to_all_single(received, shares, group=self.device_group)
+        return self._all_gather(sum_over_ranks(received)).view(x.shape)
 
     def all_gather_columns(self, x: Tensor) -> Tensor:
         """From [rows, columns] on each rank to [rows, world_size * columns]."""
         if not self.device_group:
             return x
-        num_rows, num_columns = x.shape
-        gathered = x.new_empty(self.world_size * num_rows, num_columns)
-        _all_gather_single(gathered, x, group=self.device_group)
-        by_rank = gathered.view(self.world_size, num_rows, num_columns)
-        return by_rank.transpose(0, 1).flatten(1)
+        return self._all_gather(x).transpose(0, 1).flatten(1)
+
+    def _all_gather(self, x: Tensor) -> Tensor:
+        """From [rows, columns] on each rank to [world_size, rows, columns]."""
+        gathered = x.new_empty(self.world_size, *x.shape)
+        _all_gather_single(gathered.flatten(0, 1), x, group=self.device_group)
+        return gathered
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's tensor, in place.
