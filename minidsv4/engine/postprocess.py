@@ -2,9 +2,10 @@
 
 from minidsv4.engine.outputs import FinishReason, Logprobs, Output
 from minidsv4.engine.request import Request
-from minidsv4.engine.sampling.sampler import LogprobTensors, SamplerOutput
+from minidsv4.engine.sampling.sampler import SamplerOutput
 from minidsv4.engine.scheduler import Scheduler
 from minidsv4.engine.step import Step
+from minidsv4.kernels.ops.logprobs import LogprobTensors
 
 
 def apply_results(step: Step, sampled: SamplerOutput, scheduler: Scheduler) -> list[Output]:

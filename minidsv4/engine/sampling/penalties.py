@@ -59,7 +59,9 @@ class Penalties:
     def add_biases(self, logits: Tensor, request_indices: Tensor, positions: Tensor) -> Tensor:
         token_ids, biases, ends = self.biases[request_indices].unbind(2)
         holds = positions[:, None] + 1 < ends  # a row chooses the token at the next position
-        return logits.scatter_add(1, token_ids.long(), biases * holds)
+        # Atomics add in any order. A token has at most two biases, so from zero they have one sum.
+        totals = torch.zeros_like(logits).scatter_add_(1, token_ids.long(), biases * holds)
+        return totals.add_(logits)
 
     def apply(
         self, logits: Tensor, request_indices: Tensor, positions: Tensor, max_seq_len: int
@@ -76,6 +78,7 @@ class Penalties:
             token_positions = torch.arange(start, start + token_ids.shape[1], device=logits.device)
             is_seen = token_positions <= positions[:, None]
             is_output = is_seen & (token_positions >= prompt_length)
+            # Whole numbers add exactly, in any order.
             total_counts.scatter_add_(1, token_ids, is_seen.float())
             output_counts.scatter_add_(1, token_ids, is_output.float())
         factor = 1 + repetition * total_counts.sign_()

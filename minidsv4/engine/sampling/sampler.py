@@ -17,6 +17,7 @@ from minidsv4.engine.sampling.penalties import Penalties
 from minidsv4.engine.step import Step
 from minidsv4.engine.transfer import map_tensors, upload
 from minidsv4.kernels.ops.filters import apply_filters
+from minidsv4.kernels.ops.logprobs import LogprobTensors, compute_logprobs
 from minidsv4.kernels.ops.sampling import sample_next_tokens
 from minidsv4.model.layers.vocab import LMHead
 
@@ -38,16 +39,9 @@ class FinalRows:
 
 
 @dataclass(frozen=True)
-class LogprobTensors:
-    """Of the model's own distribution, before temperature, penalties and filters."""
-
-    logprobs: Tensor  # float32 [rows] of the row's next token
-    top_token_ids: Tensor  # int64 [rows, k]
-    top_logprobs: Tensor  # float32 [rows, k]
-
-
-@dataclass(frozen=True)
 class SamplerOutput:
+    """Logprobs are of the model's own distribution, before temperature, penalties and filters."""
+
     token_ids: Tensor  # int64 [sampled rows]
     kept: Tensor  # int64 [spans, 2] the first index and the length of each span's run of them
     logprobs: LogprobTensors | None  # for the sampled rows, if any request wants them
@@ -56,7 +50,7 @@ class SamplerOutput:
 
 @dataclass(frozen=True)
 class _Needs:
-    """What at least one request of the step needs. For the others it changes nothing."""
+    """What at least one request of the step needs. It changes no token of the others."""
 
     penalties: bool
     biases: bool
@@ -101,8 +95,8 @@ class Sampler:
 
         prompt_logprobs = []
         for rows in self._in_chunks(final, scored_rows):
-            next_tokens = self.state.token_ids[rows.request_indices, rows.positions + 1]
-            prompt_logprobs.append(_logprobs(self._logits(rows), next_tokens, num_top))
+            next_tokens = self.state.token_ids[rows.request_indices, rows.positions + 1].long()
+            prompt_logprobs.append(compute_logprobs(self._logits(rows), next_tokens, num_top))
 
         sampled = []
         logprobs = []
@@ -112,7 +106,7 @@ class Sampler:
             token_ids = self._sample(processed, rows)
             sampled.append(self.tp.broadcast(token_ids))
             if wants_logprobs:
-                logprobs.append(_logprobs(logits, token_ids, num_top))
+                logprobs.append(compute_logprobs(logits, token_ids, num_top))
 
         # Even if no row was sampled, `accept` must advance the prefills. It then reads no token.
         token_ids = _concatenate(sampled) if sampled else self._no_tokens
@@ -128,9 +122,11 @@ class Sampler:
         """Meet each kernel that so many rows can need, and change no state. Returns the tokens."""
         rows = final_rows.select(slice(ROWS_AT_ONCE))
         logits = self.head(rows.hidden_states)
-        # A row's filters take long on a CPU, and their kernel is the same for any number of rows.
+        token_ids = self._sample(logits, rows)
+        # These take long on a CPU, and their kernels are the same for any number of rows.
         self._filter(logits[:1], rows.request_indices[:1])
-        return self._sample(logits, rows)
+        compute_logprobs(logits[:1], token_ids[:1], num_top=1)
+        return token_ids
 
     def _sample(self, logits: Tensor, rows: FinalRows) -> Tensor:
         return sample_next_tokens(
@@ -182,13 +178,6 @@ class Sampler:
         if needs.filters:
             logits = self._filter(logits, requests)
         return logits
-
-
-def _logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> LogprobTensors:
-    logprobs = logits.log_softmax(1)
-    top = logprobs.topk(num_top)
-    of_token = logprobs.gather(1, token_ids[:, None].long())[:, 0]
-    return LogprobTensors(of_token, top.indices, top.values)
 
 
 def _concatenate(chunks: list[T]) -> T:
