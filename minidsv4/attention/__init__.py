@@ -22,6 +22,11 @@ def create_backend(name: str, setup: AttentionSetup) -> AttentionBackend:
         backend: type[AttentionBackend] = pkgutil.resolve_name(BACKENDS[name])
     except ImportError as error:
         raise StartupError(f"the {name} attention backend is not installed: {error}") from None
+    if setup.batch_invariant and not backend.supports_batch_invariance:
+        raise StartupError(
+            f"--batch-invariant cannot be met: the {name} attention backend orders its sums by "
+            "the step's size. Only the triton backend, on a GPU, does not"
+        )
     reason = backend.unsupported_reason(setup)
     if reason:
         raise StartupError(f"the {name} attention backend {reason}")

@@ -9,6 +9,8 @@ from minidsv4.kernels.triton.sparse_mla import sparse_mla
 
 
 class TritonBackend(AttentionBackend):
+    supports_batch_invariance = True
+
     @classmethod
     def unsupported_reason(cls, setup: AttentionSetup) -> str | None:
         return None if setup.device.type == "cuda" else "needs a CUDA device"

@@ -6,7 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from minidsv4.configs.hub import BUNDLED, SMALL_FILES, locate, resolve_revision
 
@@ -138,6 +138,13 @@ class EngineOptions(BaseModel):
     @classmethod
     def _auto_is_fitted(cls, value: Any) -> Any:
         return None if str(value) in ("auto", "-1") else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _honour_vllms_variable(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Ignoring it would change answers. The option itself wins."""
+        value = os.environ.get("VLLM_BATCH_INVARIANT")
+        return {"batch_invariant": value} | given if value else given
 
     def locate(self, name: str, patterns: list[str]) -> Path:
         """The folder of a checkpoint. `revision` is the model's, and applies to no other."""

@@ -50,8 +50,8 @@ class CommonSamplingFields(BaseModel):
 class SamplingParams(CommonSamplingFields):
     """How to continue one prompt. Temperature 0 is greedy.
 
-    A seed fixes the sampling noise. It gives the same text under any load only in float32: at lower
-    precision, the logits also depend on which requests share a step.
+    A seed fixes the sampling noise. It gives the same text under any load with `batch_invariant`,
+    or in float32: otherwise the logits also depend on which requests share a step.
     """
 
     # None generates up to the model's length limit.

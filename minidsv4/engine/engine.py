@@ -155,7 +155,8 @@ class Engine:
         Requests and cached pages go, since they rest on the old weights.
         """
         self.reset()
-        replace_weights(self.options, self.config, weights, self.runner.stages)
+        with batch_invariant_mode(self.options.batch_invariant):
+            replace_weights(self.options, self.config, weights, self.runner.stages)
 
     @torch.no_grad()
     def step(self) -> list[Output]:

@@ -148,6 +148,7 @@ def _attention_setup(
         head_dim=config.head_dim,
         group_size=config.num_attention_heads // num_kv_heads,
         page_size=choose_page_size(options, config),
+        batch_invariant=options.batch_invariant,
     )
 
 
