@@ -4,6 +4,7 @@ python -m training.corpus stories.jsonl --tokens 5000000
 """
 
 import argparse
+import itertools
 import json
 import random
 import re
@@ -14,7 +15,7 @@ from tokenizers import Tokenizer
 
 from minidsv4 import LLM, SamplingParams
 from minidsv4.configs.hub import SMALL_FILES, locate
-from training.topics import Topic, draw_topic, nouns_in
+from training.topics import Topic, draw_topic, is_held_out, nouns_in
 
 WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -67,16 +68,19 @@ def generate_stories(llm: LLM, topics: list[Topic]) -> list[tuple[Topic, str]]:
     return [(topic, story) for topic, story in stories if is_usable(story)]
 
 
-def write(path: Path, tokens: int, writer: str) -> None:
+def write(path: Path, tokens: int, writer: str, only_held_out: bool) -> None:
     batch_size = 512 if torch.cuda.is_available() else 32
     llm = LLM(writer, max_num_seqs=batch_size, max_model_len=256)
     tokenizer = Tokenizer.from_file(str(locate(writer, SMALL_FILES) / "tokenizer.json"))
     # In a byte-level vocabulary, "Ġ" is the space before a word.
     nouns = nouns_in({token[1:] for token in tokenizer.get_vocab() if token.startswith("Ġ")})
     rng = random.Random()
+    topics = (draw_topic(rng, nouns) for _ in itertools.count())
+    if only_held_out:
+        topics = (topic for topic in topics if is_held_out(topic.hero))
     num_written = 0
     while num_written < tokens:
-        stories = generate_stories(llm, [draw_topic(rng, nouns) for _ in range(batch_size)])
+        stories = generate_stories(llm, list(itertools.islice(topics, batch_size)))
         with path.open("a") as file:
             for topic, story in stories:
                 record = {"hero": topic.hero, "request": topic.request, "story": story}
@@ -90,4 +94,5 @@ if __name__ == "__main__":
     parser.add_argument("path", type=Path)
     parser.add_argument("--tokens", type=int, default=5_000_000)
     parser.add_argument("--writer", default=WRITER, help="a folder or a Hugging Face id")
+    parser.add_argument("--only-held-out", action="store_true", help="enough to measure a model")
     write(**vars(parser.parse_args()))
