@@ -86,6 +86,8 @@ def test_any_schedule_gives_the_bits_of_the_request_alone(model, tmp_path):
 
     bounded = run_alone(engine, jobs)
     comparison.generated("replay bounded", schedule.run(jobs), bounded)
+    scored = schedule.run(scoring_jobs(jobs, bounded), num_crowd=0)
+    comparison.scored("scored under replay bounded", scored, bounded)
 
     set_replay(engine, "off")
     exact = run_alone(engine, jobs)
@@ -127,8 +129,7 @@ def test_choices_and_scores_through_the_library(num_ranks):
             assert answer.logprobs == first_choice.logprobs
 
         for answer in together[3::8]:
-            prompt = answer.prompt_token_ids
-            scoring = SamplingParams(max_tokens=0, prompt_logprobs_from=len(prompt), logprobs=3)
+            scoring = SamplingParams(max_tokens=0, prompt_logprobs_from=1, logprobs=3)
             llm.reset_prefix_cache()
-            (scored,) = llm.generate(prompt + answer.token_ids, scoring)
-            assert scored.prompt_logprobs == answer.logprobs
+            (scored,) = llm.generate(answer.prompt_token_ids + answer.token_ids, scoring)
+            assert scored.prompt_logprobs[-len(answer.token_ids) :] == answer.logprobs
