@@ -72,7 +72,7 @@ def report_memory(engine: Engine) -> None:
     without_cache = reserved - held_bytes(pool.buffers)
     compare("weights, GiB", weight_bytes / GIB, plan.weight_bytes / GIB)
     compare("with step and graphs, GiB", without_cache / GIB, planned_with_step / GIB)
-    compare("cache, thousands of tokens", cache_tokens / 1e3, plan.cache_tokens / 1e3)
+    compare("cache, thousands of tokens", cache_tokens / 1e3, plan.cache_tokens(total) / 1e3)
     compare("all in use, GiB", (total - free) / GIB, total * options.gpu_memory_utilization / GIB)
     print(f"of which {(total - free - reserved) / GIB:.2f} GiB are CUDA's and NCCL's own")
 

@@ -1,6 +1,7 @@
 """The `minidsv4` command. Each subcommand imports only what it needs, since torch takes seconds."""
 
 import argparse
+import math
 import os
 import sys
 
@@ -91,17 +92,35 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu-bandwidth", type=float, default=3.0, help="TB/s (default: an H100's 3.0)"
     )
+    parser.add_argument(
+        "--link-bandwidth",
+        type=float,
+        default=45.0,
+        help="GB/s from host memory to a GPU (default: 45 with PCIe 5; PCIe 4 has half)",
+    )
+    parser.add_argument(
+        "--all-cards",
+        action="store_true",
+        help="in place of that GPU, compare cards of 24, 32, 48, 80 and 141 GB",
+    )
     add_engine_arguments(parser)
 
 
 def plan(args: argparse.Namespace) -> None:
-    if not (0 < args.gpu_memory < 1e6 and 0 < args.gpu_bandwidth < 1e6):
-        raise StartupError("--gpu-memory and --gpu-bandwidth must be positive numbers")
+    if not all(0 < x < 1e6 for x in (args.gpu_memory, args.gpu_bandwidth, args.link_bandwidth)):
+        raise StartupError(
+            "--gpu-memory, --gpu-bandwidth and --link-bandwidth must be positive numbers"
+        )
     options = validate(read_settings(args), EngineOptions)
     config = checked_config(options)
-    from minidsv4.engine.startup.plan import describe
+    from minidsv4.engine.startup.plan_report import Card, describe, describe_cards
 
-    print(describe(options, config, args.gpu_memory * 2**30, args.gpu_bandwidth * 1e12))
+    host_bytes = (options.host_memory_gib or math.inf) * 2**30
+    if args.all_cards:
+        print(describe_cards(options, config, host_bytes))
+        return
+    card = Card(args.gpu_memory * 2**30, args.gpu_bandwidth * 1e12, args.link_bandwidth * 1e9)
+    print(describe(options, config, card, host_bytes))
 
 
 def add_chat_arguments(parser: argparse.ArgumentParser) -> None:

@@ -117,6 +117,8 @@ def checked_config(options: EngineOptions) -> ModelConfig:
         raise StartupError(
             "--chat-template cannot be met: DeepSeek's prompts come from deepseek-recipe"
         )
+    if options.routing_trace and options.load_format != "dummy":
+        raise StartupError("--routing-trace changes the answers, so it needs --load-format dummy")
     if options.block_size and options.block_size % config.page_size_multiple:
         raise StartupError(
             f"--block-size {options.block_size} is no multiple of the compression ratio "

@@ -51,6 +51,11 @@ class ModelConfig(BaseModel):
         return False
 
     @property
+    def cut(self) -> int:
+        """The layer from which only the replay rows go on."""
+        return self.num_hidden_layers - 1
+
+    @property
     def page_size_multiple(self) -> int:
         """What the tokens of a cache page must be a multiple of."""
         return 1

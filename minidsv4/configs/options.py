@@ -86,7 +86,8 @@ class EngineOptions(BaseModel):
         None,
         ge=1,
         description="most requests running at once "
-        "(default: 32 on a CPU; 512 on a GPU, or 128 for a model with a million-token context)",
+        "(default: 32 on a CPU or with an expert cache; otherwise 512, "
+        "or 128 for a model with a million-token context)",
     )
     max_num_batched_tokens: TokenCount | None = Field(
         None, ge=1, description="most rows in one step"
@@ -96,7 +97,8 @@ class EngineOptions(BaseModel):
         gt=0,
         le=1e9,
         description="cut prefills so that a step in which other callers decode takes this long "
-        "(default: on a GPU 50, or more where prefills would be too slow; on a CPU no limit)",
+        "(default: on a GPU 50, or more where prefills would be too slow; "
+        "on a CPU or with an expert cache no limit)",
     )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="share of the GPU's memory to use"
@@ -112,10 +114,26 @@ class EngineOptions(BaseModel):
     block_size: int | None = Field(
         None, ge=1, description="tokens in a cache page (default: 16; for V4, 128)"
     )
-    engram_memory: Literal["auto", "gpu", "host"] = Field(
+
+    # Weights that do not stay on the GPU.
+    engram_memory: Literal["auto", "gpu", "host", "disk"] = Field(
         "auto",
-        description="where Engram's tables lie; "
-        "auto: on the host if they would take a tenth of the GPU",
+        description="where Engram's tables lie; auto: on the host if they would take a tenth of "
+        "the GPU, and in the checkpoint's files if the host has no room",
+    )
+    expert_cache_gib: float | None = Field(
+        None,
+        gt=0,
+        le=1e6,
+        description="keep the routed experts in host memory, and cache so many GiB of them on "
+        "each GPU (default: only if the weights do not fit, and then all spare memory)",
+    )
+    host_memory_gib: float | None = Field(
+        None,
+        gt=0,
+        le=1e6,
+        description="the host's memory, by which experts and Engram's tables are placed "
+        "(default: this machine's; for plan, as much as is needed)",
     )
 
     # Tensor parallelism.
@@ -131,6 +149,11 @@ class EngineOptions(BaseModel):
 
     # Switches for measuring and debugging.
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy: random weights")
+    routing_trace: PathText | None = Field(
+        None,
+        description="with dummy weights, a .npy file of the experts to choose: "
+        "[requests, positions, layers, experts per token]",
+    )
     enforce_eager: bool = Field(False, description="capture no CUDA graphs")
     enable_prefix_caching: bool = Field(True, description="reuse the cache of earlier prompts")
 

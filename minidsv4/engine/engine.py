@@ -18,7 +18,7 @@ from minidsv4.engine.request import Request
 from minidsv4.engine.runner import StepOutput
 from minidsv4.engine.sampling.grammar_client import Matcher
 from minidsv4.engine.scheduler import Scheduler
-from minidsv4.engine.startup.build import build_runner
+from minidsv4.engine.startup.build import build_runner, place_weights
 from minidsv4.engine.startup.cluster import join_ranks
 from minidsv4.engine.startup.device import choose_device
 from minidsv4.engine.startup.loading import Weights, with_device_defaults
@@ -33,6 +33,7 @@ from minidsv4.errors import RequestError
 from minidsv4.kernels.invariance import batch_invariant_mode
 from minidsv4.mem_cache.manager import KVCacheManager
 from minidsv4.model.layers.moe import MoE
+from minidsv4.offload.expert_cache import ExpertCacheStats
 
 
 @dataclass
@@ -62,14 +63,17 @@ class Engine:
         """Without `tp`, the ranks find each other through the environment."""
         self.config = checked_config(options)
         device = choose_device(options)
-        self.options = options = with_device_defaults(options, device)
+        options = with_device_defaults(options, device)
         self.tp = tp or join_ranks(options, device)
+        options, experts = place_weights(options, self.config, device, self.tp)
+        self.options = options
         with batch_invariant_mode(options.batch_invariant):
-            self.runner, capacity = build_runner(options, self.config, device, self.tp)
+            self.runner, capacity = build_runner(options, self.config, experts, device, self.tp)
             self.budget = create_budget(options, self.runner, capacity)
             step_limit = create_step_limit(options, self.runner, capacity)
         self.model = self.runner.stages.model
         self.pool = self.runner.stages.pool
+        self.expert_cache = self.runner.stages.expert_cache
         self.limits = Limits(self.config.vocab_size, capacity.max_model_len)
 
         self.max_requests = capacity.max_requests
@@ -80,6 +84,7 @@ class Engine:
         self.launched: LaunchedStep | None = None
         self.overlap = device.type == "cuda"  # a CPU has nothing else to do while its step runs
         self.counters = Counters()
+        self.expert_stats = ExpertCacheStats()  # of all ranks, up to the last collected step
         # For requests without a seed. All ranks must draw the same.
         self.seeds = random.Random(self.tp.broadcast_message(secrets.token_bytes(32), bytes))
 
@@ -208,6 +213,11 @@ class Engine:
             self.counters.drafts += num_decodes
             self.counters.proposed_tokens += step.num_proposals
             self.counters.accepted_tokens += num_accepted
+        if self.expert_cache:
+            misses_before = self.expert_stats.misses
+            self.expert_stats = self.expert_cache.stats(result.expert_totals)
+            if self.budget and not step.prefills:
+                self.budget.observe_misses(self.expert_stats.misses - misses_before, step.num_rows)
 
 
 def noise_seed(seed: int, choice: int) -> int:

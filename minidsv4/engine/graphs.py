@@ -30,7 +30,8 @@ GRAPH_SIZES = (
 )
 # Selection's launches in a graph grow with its rows times the longest context that it serves.
 # Beyond this product, scoring alone keeps the GPU busy while the host launches an eager step.
-MAX_ROWS_TIMES_CONTEXT = 9 << 27
+# It lets 1,024 rows have a context of 2^20, with an eighth more for the tables' overshoot.
+MAX_ROWS_TIMES_CONTEXT = 1024 * (2**20 + 2**17)
 
 
 def graph_sizes(largest: int) -> list[int]:

@@ -15,6 +15,7 @@ from minidsv4.engine.device_state import DeviceState
 from minidsv4.engine.sampling.sampler import FinalRows, Sampler
 from minidsv4.mem_cache.translator import SINK
 from minidsv4.model.base import CutState, Model
+from minidsv4.offload.expert_cache import ExpertCache
 from minidsv4.speculative.budget import allot_proposals
 from minidsv4.speculative.dspark import DSpark
 
@@ -27,6 +28,7 @@ class Stages:
     state: DeviceState
     sampler: Sampler
     tp: TensorParallelGroup
+    expert_cache: ExpertCache | None = None  # the model's layers use it themselves
 
     def draft(self, num_requests: int) -> Tensor:
         """Add proposals to the decodes' spans. Returns their survival [num_requests, block]."""

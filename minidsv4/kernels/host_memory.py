@@ -10,14 +10,21 @@ from torch import Tensor
 from minidsv4.errors import StartupError
 
 
-def pinned_bytes(num_rows: int, width: int) -> Tensor:
-    """uint8 [num_rows, width]. PyTorch's own pinning would round the size up to a power of two."""
-    memory = mmap.mmap(-1, num_rows * width, mmap.MAP_PRIVATE)
+def host_tensor(num_rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros [num_rows, width], in host memory that the device can read. Views do not keep it so."""
+    if device.type == "cuda" and num_rows:
+        return _pinned_tensor(num_rows, width, dtype)
+    return torch.zeros(num_rows, width, dtype=dtype, device=device)
+
+
+def _pinned_tensor(num_rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """PyTorch's own pinning would round the size up to a power of two."""
+    memory = mmap.mmap(-1, num_rows * width * dtype.itemsize, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # huge pages make scattered reads faster, but are optional
         memory.madvise(mmap.MADV_HUGEPAGE)
-    x = torch.frombuffer(memory, dtype=torch.uint8).view(num_rows, width)
+    x = torch.frombuffer(memory, dtype=dtype).view(num_rows, width)
     # This faults the pages in on all cores. The driver would do so on one.
-    x.view(-1)[:: mmap.PAGESIZE].zero_()
+    x.view(-1)[:: mmap.PAGESIZE // dtype.itemsize].zero_()
 
     runtime = torch.cuda.cudart()
     status = int(runtime.cudaHostRegister(x.data_ptr(), x.nbytes, 0))

@@ -13,9 +13,11 @@ class SideStream:
 
     It forks only while a CUDA graph is captured. In an eager step the host is the limit, and its
     time for two more events is worth more than the overlap, so the work simply runs in order.
+    Work that takes milliseconds is worth them, and asks for `forks_eagerly`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, forks_eagerly: bool = False) -> None:
+        self._forks_eagerly = forks_eagerly
         # Held until the join: the allocator would give their memory to the main stream's next work.
         self._inputs: list[Tensor] = []
 
@@ -29,7 +31,8 @@ class SideStream:
 
         `inputs` are the temporaries that the block reads.
         """
-        if not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        on_gpu = inputs[0].is_cuda
+        if not (on_gpu and (self._forks_eagerly or torch.cuda.is_current_stream_capturing())):
             yield
             return
         self._inputs += inputs

@@ -136,6 +136,9 @@ class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
     drafts: int = 0
     proposed_tokens: int = 0
     accepted_tokens: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
+    expert_bytes_moved: int = 0
 
 
 class StepReport(Message, frozen=True):

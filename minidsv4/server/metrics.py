@@ -140,6 +140,9 @@ class Metrics(Collector):
         yield _counter("spec_drafts", "Drafts, one for each request and step", stats.drafts)
         yield _counter("spec_proposed_tokens", "Proposals verified", stats.proposed_tokens)
         yield _counter("spec_accepted_tokens", "Proposals accepted", stats.accepted_tokens)
+        yield _counter("expert_cache_hits", "Experts found on the GPU", stats.expert_hits)
+        yield _counter("expert_cache_misses", "Experts copied to the GPU", stats.expert_misses)
+        yield _counter("expert_cache_moved_bytes", "Bytes of those", stats.expert_bytes_moved)
 
         by_reason = CounterMetricFamily(
             "minidsv4_finish_reasons", "Finished answers", labels=["finished_reason"]
@@ -187,6 +190,10 @@ class Metrics(Collector):
         if drafts:
             accepted_tokens = stats.accepted_tokens - old_stats.accepted_tokens
             description += f", acceptance length {1 + accepted_tokens / drafts:.2f}"
+        expert_hits = stats.expert_hits - old_stats.expert_hits
+        expert_lookups = expert_hits + stats.expert_misses - old_stats.expert_misses
+        if expert_lookups:
+            description += f", {expert_hits / expert_lookups:.0%} of experts cached"
         if stats.prefill_tokens:
             description += (
                 f"; prefilled {stats.prefilled_tokens:,} of {stats.prefill_tokens:,} tokens"

@@ -106,6 +106,7 @@ class Worker:
     def stats(self, num_compiling: int) -> ipc.EngineStats:
         scheduler = self.engine.scheduler
         counters = self.engine.counters
+        experts = self.engine.expert_stats
         cache = self.engine.cache
         prefills = [
             request
@@ -127,6 +128,9 @@ class Worker:
             drafts=counters.drafts,
             proposed_tokens=counters.proposed_tokens,
             accepted_tokens=counters.accepted_tokens,
+            expert_hits=experts.hits,
+            expert_misses=experts.misses,
+            expert_bytes_moved=experts.bytes_moved,
         )
 
     def _add_requests(self, command: ipc.AddRequests, process: GrammarProcess | None) -> None:

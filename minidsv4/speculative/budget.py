@@ -14,6 +14,7 @@ from torch import Tensor
 PROBE_INTERVAL = 64  # steps without a draft, after which one is made to see whether it pays again
 HISTORY_LENGTH = 64  # drafts from which the next ones' survival is estimated
 CALIBRATION_DECAY = 0.95
+MISS_DECAY = 0.9
 
 
 def allot_proposals(survival: Tensor, budget: Tensor) -> Tensor:
@@ -33,6 +34,7 @@ class StepTimes:
 
     verify: dict[int, float] = field(default_factory=dict)  # by rows
     draft: dict[int, float] = field(default_factory=dict)  # by requests
+    miss: float = 0.0  # what an expert adds that the expert cache lacks
 
 
 @dataclass
@@ -51,6 +53,7 @@ class RowBudget:
     predicted: float = 1.0
     observed: float = 1.0
     steps_without_draft: int = 0
+    misses_per_row: float = 0.0  # a moving average, over steps without a prefill
 
     def choose(self, num_requests: int) -> int:
         """The number of proposals for so many decoding requests together."""
@@ -74,6 +77,10 @@ class RowBudget:
         self.predicted = CALIBRATION_DECAY * self.predicted + num_predicted + prior
         self.observed = CALIBRATION_DECAY * self.observed + num_accepted + prior
 
+    def observe_misses(self, num_misses: int, num_rows: int) -> None:
+        """Rows share the experts that are cached anyway, but each brings misses of its own."""
+        self.misses_per_row += (1 - MISS_DECAY) * (num_misses / num_rows - self.misses_per_row)
+
     def _best_budget(self, num_requests: int, max_proposals: int) -> int:
         # Try no proposals, all of them, and each number that fills a graph exactly.
         fillers = (num_rows - num_requests for num_rows in self.times.verify)
@@ -88,7 +95,9 @@ class RowBudget:
         accepted = np.interp(num_verified, range(len(accepted_of_best)), accepted_of_best)
         tokens_per_request = 1 + accepted / len(self.history)
 
-        verify_seconds = _interpolate(self.times.verify, num_requests + budgets)
+        num_rows = num_requests + budgets
+        miss_seconds = num_rows * self.misses_per_row * self.times.miss
+        verify_seconds = _interpolate(self.times.verify, num_rows) + miss_seconds
         draft_seconds = np.where(budgets > 0, _interpolate(self.times.draft, num_requests), 0)
         return int(budgets[np.argmax(tokens_per_request / (verify_seconds + draft_seconds))])
 

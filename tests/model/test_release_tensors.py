@@ -14,7 +14,9 @@ from minidsv4.configs.files import CONFIGS
 from minidsv4.configs.options import EngineOptions
 from minidsv4.distributed import TensorParallelGroup
 from minidsv4.engine.engine import Engine
+from minidsv4.engine.startup.capacity import GIB
 from minidsv4.engine.startup.loading import create_loader
+from minidsv4.engine.startup.plan import fit_plan, resident_plan
 from minidsv4.errors import StartupError
 from minidsv4.model.footprint import held_bytes
 from minidsv4.speculative.loading import load_drafter
@@ -198,11 +200,38 @@ def test_plan_says_what_fits_and_what_would(tmp_path, capsys):
         and 0.5 < float(figures["floor per token"]) < 1
     )
     with pytest.raises(
-        SystemExit, match=r"do not fit 2 × 79 GiB.*it fits with --tensor-parallel-size 8"
+        SystemExit, match=r"GiB of experts.*there are 64; it fits with --tensor-parallel-size 4"
     ):
-        main(["plan", str(tmp_path), "--tensor-parallel-size", "2"])
+        main(["plan", str(tmp_path), "--tensor-parallel-size", "2", "--host-memory-gib", "64"])
     with pytest.raises(SystemExit, match="these do: 1, 2, 4, 8"):
         main(["plan", str(tmp_path), "--tensor-parallel-size", "6"])
+
+
+def test_weights_leave_the_gpu_and_then_the_host_only_as_far_as_they_must():
+    options = EngineOptions(model="")
+    resident = resident_plan(options, CONFIGS["deepseek_v41"](**V41))
+    placements = []
+    for host_gib in (1024, 480, 384, 256):
+        plan = fit_plan(resident, 79.1 * GIB, host_gib * GIB)
+        assert plan.host_bytes < host_gib * GIB and plan.cache_tokens(79.1 * GIB) > 1 << 20
+        assert 0 < plan.spare_bytes(79.1 * GIB) < 5 * GIB  # the cache takes all the rest
+        placements.append((plan.options.engram_memory, plan.experts.swaps))
+    assert placements == [("host", False), ("host", True), ("disk", False), ("disk", True)]
+    assert plan.options.max_num_batched_tokens == 32768
+
+    assert fit_plan(resident, 400 * GIB, math.inf).experts is None
+    with pytest.raises(StartupError, match=r"do not fit 1 × 16 GiB.*6\.7 are an expert cache"):
+        fit_plan(resident, 16 * GIB, math.inf)
+    long = resident.with_options(max_model_len=1 << 20)
+    assert fit_plan(long, 31.3 * GIB, math.inf).cache_tokens(31.3 * GIB) >= 1 << 20
+
+
+def test_plan_compares_five_cards(tmp_path, capsys):
+    main(["plan", folder_with(GPT_OSS_120B, tmp_path), "--all-cards"])
+    _, *lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines] == ["24", "32", "48", "80", "141"]
+    shares = [line.split()[-6] for line in lines]
+    assert shares[3:] == ["all", "all"] and "10%" < shares[0] < shares[1] < shares[2]
 
 
 def test_serving_makes_the_same_check_before_it_looks_for_weights(tmp_path):

@@ -1,5 +1,6 @@
 """DSpark: verification, stops inside a run, the drafter's context, and the row budget."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -154,6 +155,16 @@ def test_a_fixed_budget_is_per_request_and_at_most_a_block():
     assert [
         RowBudget(DRAFT_BLOCK, fixed).choose(3) for fixed in (1, 2, DRAFT_BLOCK, DRAFT_BLOCK + 4)
     ] == [3, 6, 3 * DRAFT_BLOCK, 3 * DRAFT_BLOCK]
+
+
+def test_the_budget_counts_the_misses_that_its_rows_cause():
+    survival = [0.9, 0.6, 0.3, 0.15, 0.05]
+    budget = budget_after(survival, 2, row_seconds=0)
+    budget.times = dataclasses.replace(budget.times, miss=0.01)
+    assert budget.choose(1) == DRAFT_BLOCK
+    for _ in range(100):
+        budget.observe_misses(num_misses=120, num_rows=6)
+    assert budget.choose(1) == budget_after(survival, 2, row_seconds=0.2).choose(1) == 2
 
 
 def test_the_budget_verifies_everything_until_it_has_seen_a_draft():

@@ -1,4 +1,4 @@
-"""Start-up, in order: check the memory, load, warm up, size the pool, capture the graphs."""
+"""Start-up, in order: place the weights, load, warm up, size the pool, capture the graphs."""
 
 import logging
 from dataclasses import replace
@@ -22,32 +22,64 @@ from minidsv4.engine.startup.capacity import (
     host_memory_bytes,
     spare_bytes,
 )
-from minidsv4.engine.startup.cluster import wait_for_ranks
+from minidsv4.engine.startup.cluster import num_local_ranks, wait_for_ranks
 from minidsv4.engine.startup.device import check_gpu_works
 from minidsv4.engine.startup.loading import LoadedModel, load_model
-from minidsv4.engine.startup.plan import check_memory
+from minidsv4.engine.startup.plan import make_cpu_plan, make_plan
 from minidsv4.engine.startup.warmup import capture_graphs, compile_kernels
 from minidsv4.errors import StartupError
 from minidsv4.kernels.gpu import describe_gpu
+from minidsv4.offload.expert_cache import ExpertCacheLayout
 
 log = logging.getLogger(__name__)
 
+MIN_PLANNED_HIDDEN_SIZE = 1024  # a narrower model fits any machine, and starts sooner unplanned
 
-def build_runner(
+
+def place_weights(
     options: EngineOptions, config: ModelConfig, device: torch.device, tp: TensorParallelGroup
-) -> tuple[ModelRunner, Capacity]:
+) -> tuple[EngineOptions, ExpertCacheLayout | None]:
+    """The options with the plan's choices. What cannot fit is refused before any large download."""
     if device.type == "cuda":
         check_gpu_works()
-    device_bytes = torch.cuda.mem_get_info()[1] if device.type == "cuda" else host_memory_bytes()
-    check_memory(options, config, device, device_bytes)
+    is_narrow = config.hidden_size < MIN_PLANNED_HIDDEN_SIZE
+    if is_narrow and not options.expert_cache_gib:
+        return options, None
+
+    # Ranks must plan alike, so the smallest GPU and host count.
+    host_bytes = (options.host_memory_gib or 0) * GIB or host_memory_bytes()
+    host_bytes = tp.min(int(host_bytes * tp.world_size / num_local_ranks(options)))
+    if device.type == "cuda":
+        plan = make_plan(options, config, tp.min(torch.cuda.mem_get_info()[1]), host_bytes)
+    else:
+        plan = make_cpu_plan(options, config, host_bytes)
+
+    if plan.experts:
+        reason = "as asked" if options.expert_cache_gib else "since they do not fit the GPU"
+        log.info(f"Experts stay in host memory, {reason}. Cache: {plan.experts.describe()}")
+    if plan.options.engram_memory == "disk" and plan.engram_bytes:
+        reason = "as asked" if options.engram_memory == "disk" else "since the host has no room"
+        log.info(f"Engram's tables stay on disk, {reason}. Each step waits for its rows.")
+    return plan.options, plan.experts
+
+
+def build_runner(
+    options: EngineOptions,
+    config: ModelConfig,
+    experts: ExpertCacheLayout | None,
+    device: torch.device,
+    tp: TensorParallelGroup,
+) -> tuple[ModelRunner, Capacity]:
+    """`options` and `experts` are those of `place_weights`."""
     try:
-        loaded = load_model(options, config, device, tp)
+        loaded = load_model(options, config, device, tp, experts)
         wait_for_ranks(tp, "load the weights")
         return _build_for_model(options, loaded, device, tp)
     except torch.OutOfMemoryError:
+        remedy = ": lower --expert-cache-gib or --max-num-batched-tokens" if experts else ""
+        gpu_gib = torch.cuda.mem_get_info()[1] / GIB
         raise StartupError(
-            "the model, one step and the KV pool do not fit "
-            f"this GPU's {device_bytes / GIB:.0f} GiB"
+            f"the model, one step and the KV pool do not fit this GPU's {gpu_gib:.0f} GiB{remedy}"
         ) from None
 
 
@@ -61,19 +93,21 @@ def _build_for_model(
     probe = create_probe_pool(options, loaded, capacity, device)
     state = DeviceState(probe.translator, model.token_history_length, vocab_size)
     sampler = Sampler(model.head, loaded.config, state, tp)
-    stages = Stages(model, loaded.drafter, probe, state, sampler, tp)
+    stages = Stages(model, loaded.drafter, probe, state, sampler, tp, loaded.expert_cache)
     if on_gpu:
         torch.cuda.empty_cache()
         compile_kernels(stages, capacity)
 
-    pool_size = choose_pool_size(options, capacity, probe, tp.min(spare_bytes(options, device)))
+    budget_bytes = tp.min(spare_bytes(options, capacity, device))
+    pool_size = choose_pool_size(options, capacity, probe, budget_bytes)
     pool = loaded.create_pool(replace(probe.layout, num_pages=pool_size.num_pages))
     capacity = replace(capacity, max_model_len=min(capacity.max_model_len, pool_size.max_tokens))
     runner = ModelRunner(replace(stages, pool=pool))
-    if on_gpu and not options.enforce_eager:
+    if capacity.max_graph_rows:
         replay_enabled = options.decoder_replay != "off"
         recorder = CudaGraphRecorder()
-        capture_graphs(runner, recorder, capacity.max_rows, capacity.max_requests, replay_enabled)
+        max_rows = capacity.max_graph_rows
+        capture_graphs(runner, recorder, max_rows, capacity.max_requests, replay_enabled)
 
     device_name = describe_gpu() if on_gpu else "cpu"
     log.info(

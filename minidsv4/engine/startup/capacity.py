@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from minidsv4.configs.options import EngineOptions
-from minidsv4.engine.startup.loading import LoadedModel, choose_page_size
+from minidsv4.engine.graphs import GRAPH_SIZES
+from minidsv4.engine.startup.loading import LoadedModel, choose_max_rows, choose_page_size
 from minidsv4.errors import StartupError
 from minidsv4.kernels.sizes import cdiv
 from minidsv4.mem_cache.pools import BaseSWAKVPool, PoolLayout
@@ -24,6 +25,10 @@ TABLE_POSITIONS = 1 << 27
 # A cached prefix is of no use without its window, so window pages that slid out get this many
 # bytes for each byte of full pages.
 CACHED_WINDOW_SHARE = 0.5
+# With an expert cache the link is the limit. More requests would only take memory from the cache,
+# and so would graphs for larger steps, whose misses take far longer than their launches.
+OFFLOADED_REQUESTS = 32
+OFFLOADED_GRAPH_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -34,12 +39,14 @@ class Capacity:
     max_rows: int
     max_model_len: int
     draft_block_size: int  # 0 without DSpark
+    max_graph_rows: int = 0  # 0 without graphs
 
 
 @dataclass(frozen=True)
 class PoolSize:
     num_pages: dict[Space, int]
     max_tokens: int  # the longest context that they hold
+    num_bytes: int
 
 
 def choose_capacity(options: EngineOptions, device: torch.device, loaded: LoadedModel) -> Capacity:
@@ -47,14 +54,18 @@ def choose_capacity(options: EngineOptions, device: torch.device, loaded: Loaded
     max_positions = loaded.config.max_position_embeddings
     gpu_requests = min(max(TABLE_POSITIONS // max_positions, MIN_GPU_REQUESTS), MAX_GPU_REQUESTS)
     default_requests = 32 if on_cpu else gpu_requests
-    default_rows = 1024 if on_cpu else 8192
-    max_rows = options.max_num_batched_tokens or max(default_rows, options.max_num_seqs or 0)
+    graph_rows = GRAPH_SIZES[-1]
+    if options.expert_cache_gib:
+        default_requests = OFFLOADED_REQUESTS
+        graph_rows = OFFLOADED_GRAPH_ROWS
+    max_rows = choose_max_rows(options, device)
     default_len = min(max_positions, options.kv_cache_tokens or max_positions)
     return Capacity(
         max_requests=min(options.max_num_seqs or default_requests, max_rows),
         max_rows=max_rows,
         max_model_len=options.max_model_len or default_len,
         draft_block_size=loaded.drafter.block_size if loaded.drafter else 0,
+        max_graph_rows=0 if on_cpu or options.enforce_eager else min(graph_rows, max_rows),
     )
 
 
@@ -92,15 +103,16 @@ def host_memory_bytes() -> int:
     return min(physical, int(limit)) if limit.isdigit() else physical
 
 
-def spare_bytes(options: EngineOptions, device: torch.device) -> int:
+def spare_bytes(options: EngineOptions, capacity: Capacity, device: torch.device) -> int:
     """Call this after the largest step has run, while the allocator still holds its temporaries."""
     if device.type != "cuda":
         return CPU_CACHE_BYTES
     free, total = torch.cuda.mem_get_info()
     reserved = torch.cuda.memory_reserved()
     allowed = int(total * options.gpu_memory_utilization) - reserved
-    # The graphs need as much again, since eager steps cannot use their memory.
-    graph_bytes = 0 if options.enforce_eager else reserved - torch.cuda.memory_allocated()
+    # Eager steps cannot use the graphs' memory, so those need as much again for each row.
+    temporary_bytes = reserved - torch.cuda.memory_allocated()
+    graph_bytes = temporary_bytes * capacity.max_graph_rows // capacity.max_rows
     return min(free, allowed) - graph_bytes - GPU_HEADROOM_BYTES
 
 
@@ -137,11 +149,11 @@ def choose_pool_size(
         if not options.kv_cache_tokens:  # a request that runs alone needs little for its window
             for_window = pages_per_window + pages_per_chunk + 1
             context_pages = max(num_full, num_full + num_window - for_window)
-    size = PoolSize(num_pages, context_pages * page_size)
+    total_bytes = num_full * full_bytes + num_window * window_bytes
+    size = PoolSize(num_pages, context_pages * page_size, total_bytes)
     _check_holds_a_request(options, size, page_size)
 
     # A GPU's allocator says so itself. A CPU's may hand out memory that is not there.
-    total_bytes = num_full * full_bytes + num_window * window_bytes
     if probe.translator.device.type == "cpu" and total_bytes > host_memory_bytes():
         raise StartupError(
             f"a KV pool of {total_bytes / GIB:.0f} GiB does not fit in memory: "

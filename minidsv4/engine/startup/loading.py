@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,9 @@ from minidsv4.distributed import TensorParallelGroup
 from minidsv4.errors import StartupError
 from minidsv4.mem_cache.pools import BaseSWAKVPool, PoolLayout
 from minidsv4.model.base import Model
+from minidsv4.model.footprint import find_all
+from minidsv4.model.layers.moe import MoE
+from minidsv4.model.layers.routing_trace import read_routing_trace
 from minidsv4.model.loading.base import ModelLoader
 from minidsv4.model.loading.deepseek_v4 import DeepseekV4Loader
 from minidsv4.model.loading.deepseek_v41 import DeepseekV41Loader
@@ -32,6 +35,7 @@ from minidsv4.model.loading.sources import (
     WeightSource,
 )
 from minidsv4.model.loading.weights import WeightLoader
+from minidsv4.offload.expert_cache import ExpertCache, ExpertCacheLayout
 from minidsv4.speculative.dspark import DSpark
 from minidsv4.speculative.loading import load_drafter
 
@@ -52,6 +56,7 @@ class LoadedModel:
     drafter: DSpark | None
     cache_dtype: torch.dtype  # of entries that are not quantised
     backend_name: str
+    expert_cache: ExpertCache | None
 
     def create_pool(self, layout: PoolLayout) -> BaseSWAKVPool:
         num_draft_layers = len(self.drafter.layers) if self.drafter else 0
@@ -60,7 +65,11 @@ class LoadedModel:
 
 
 def load_model(
-    options: EngineOptions, config: ModelConfig, device: torch.device, tp: TensorParallelGroup
+    options: EngineOptions,
+    config: ModelConfig,
+    device: torch.device,
+    tp: TensorParallelGroup,
+    experts: ExpertCacheLayout | None = None,
 ) -> LoadedModel:
     """On the meta device: as for a GPU, but only the shapes, and from the config alone."""
     if device.type == "cuda":
@@ -69,11 +78,27 @@ def load_model(
             raise StartupError(f"the model cannot run on a GPU: {reason}; pass --device cpu")
     is_random = device.type == "meta" or options.load_format == "dummy"
     options = with_device_defaults(options, device)
-    loader = create_loader(options, config, None if is_random else options.model, tp, device)
+    weights = None if is_random else options.model
+    loader = create_loader(options, config, weights, tp, device)
+    # This comes after the loader has found the checkpoint, since pinning takes long.
+    expert_cache = ExpertCache(experts, device) if experts else None
+    loader = replace(loader, expert_cache=expert_cache)
     model = loader.load_model(loader.load_layers())
     drafter = load_drafter(loader, model)
     loader.close()
-    return LoadedModel(config, model, drafter, _cache_dtype(options), options.attention_backend)
+    if options.routing_trace:
+        _follow_routing_trace(model, options.routing_trace)
+    cache_dtype = _cache_dtype(options)
+    return LoadedModel(config, model, drafter, cache_dtype, options.attention_backend, expert_cache)
+
+
+def _follow_routing_trace(model: Model[Any, Any], path: str) -> None:
+    layers = find_all(model, MoE)
+    if not layers:
+        raise StartupError("--routing-trace: the model has no routed experts")
+    traces = read_routing_trace(path, [layer.router for layer in layers])
+    for layer, trace in zip(layers, traces, strict=True):
+        layer.routing_trace = trace
 
 
 def with_device_defaults(options: EngineOptions, device: torch.device) -> EngineOptions:
@@ -113,23 +138,20 @@ def create_loader(
             weights = SafetensorsFolder(options.locate(weights, SMALL_FILES + WEIGHT_FILES))
         source = Checkpoint(weights, device, loader_class.aliases, quiet)
 
-    on_host = False
-    if device.type == "cuda":
-        on_host = engram_on_host(options, config, gpu_bytes=torch.cuda.mem_get_info()[1])
     return loader_class(
         config=config,
         weights=WeightLoader(source, dtype, config.rms_norm_eps, tp),
         backend=backend,
         tokenizer_folder=tokenizer_folder,
-        engram_on_host=on_host,
+        engram_memory="gpu" if options.engram_memory == "auto" else options.engram_memory,
+        max_rows=choose_max_rows(options, device),
         with_drafter=config.has_drafter and options.speculative != "off",
     )
 
 
-def engram_on_host(options: EngineOptions, config: ModelConfig, gpu_bytes: float) -> bool:
-    if options.engram_memory != "auto":
-        return options.engram_memory == "host"
-    return config.engram_table_bytes / options.tensor_parallel_size > gpu_bytes / 10
+def choose_max_rows(options: EngineOptions, device: torch.device) -> int:
+    default_rows = 1024 if device.type == "cpu" else 8192
+    return options.max_num_batched_tokens or max(default_rows, options.max_num_seqs or 0)
 
 
 def choose_page_size(options: EngineOptions, config: ModelConfig) -> int:

@@ -6,7 +6,6 @@ nothing. These steps run a real request, on pages that nobody owns yet.
 
 import logging
 import random
-import time
 from array import array
 
 import torch
@@ -17,6 +16,7 @@ from minidsv4.engine.chunking import StepCost, StepLimit
 from minidsv4.engine.request import Request
 from minidsv4.engine.runner import ModelRunner
 from minidsv4.engine.startup.capacity import Capacity
+from minidsv4.engine.startup.timing import time_step
 from minidsv4.engine.step import Span, Step
 from minidsv4.kernels.sizes import cdiv
 from minidsv4.mem_cache.pools import BaseSWAKVPool
@@ -34,11 +34,18 @@ REQUEST_INDEX = SINK + 1
 def create_step_limit(
     options: EngineOptions, runner: ModelRunner, capacity: Capacity
 ) -> StepLimit | None:
-    """On a CPU, timing would take long, so it is done only if the user sets a target."""
-    if options.target_step_ms is None and runner.stages.state.device.type == "cpu":
+    """On a CPU or with an expert cache, there is a limit only if the user sets a target.
+
+    Timing a CPU would take long. With the cache, a short chunk takes nearly as long as a full one.
+    """
+    is_slow = runner.stages.state.device.type == "cpu" or runner.stages.expert_cache
+    if options.target_step_ms is None and is_slow:
         return None
-    cost = measure_step_cost(runner, capacity, replay_enabled=options.decoder_replay != "off")
     target_seconds = options.target_step_ms / 1000 if options.target_step_ms else None
+    replay_enabled = options.decoder_replay != "off"
+    # Time grows with rows only beyond the size at which every expert is copied.
+    long_seconds = target_seconds if runner.stages.expert_cache else None
+    cost = measure_step_cost(runner, capacity, replay_enabled, long_seconds or LONG_STEP_SECONDS)
     limit = StepLimit(cost, capacity.max_rows, target_seconds)
     log.info(
         f"prefills are cut to steps of {limit.target_seconds * 1000:.0f} ms while others decode"
@@ -47,14 +54,20 @@ def create_step_limit(
 
 
 @torch.no_grad()
-def measure_step_cost(runner: ModelRunner, capacity: Capacity, replay_enabled: bool) -> StepCost:
+def measure_step_cost(
+    runner: ModelRunner,
+    capacity: Capacity,
+    replay_enabled: bool,
+    long_seconds: float = LONG_STEP_SECONDS,
+) -> StepCost:
     pool = runner.stages.pool
     vocab_size = runner.stages.sampler.vocab_size
     token_ids = array("I", random.Random(0).choices(range(vocab_size), k=capacity.max_rows))
 
     def seconds(num_rows: int, start: int = 0, all_replay: bool = False) -> float:
         num_skipped = num_rows - 1 if replay_enabled and not all_replay else 0
-        return _seconds(runner, _prefill_step(pool, token_ids[:num_rows], start, num_skipped))
+        step = _prefill_step(pool, token_ids[:num_rows], start, num_skipped)
+        return time_step(runner, runner.run_model, step)
 
     sizes = [capacity.max_rows]
     while sizes[0] >= SIZE_FACTOR:
@@ -65,7 +78,7 @@ def measure_step_cost(runner: ModelRunner, capacity: Capacity, replay_enabled: b
         by_rows[size] = seconds(size)
         if replay_enabled and 1 < size <= MAX_REPLAY_ROWS:
             by_replay_rows[size] = max(0, seconds(size, all_replay=True) - by_rows[size])
-        if by_rows[size] > LONG_STEP_SECONDS:
+        if by_rows[size] > long_seconds:
             break
 
     # The chunks that get cut are nearest to the second largest size. One that fills no page would
@@ -116,18 +129,3 @@ def _prefill_step(
         admitted=[span],
         page_updates=page_updates,
     )
-
-
-def _seconds(runner: ModelRunner, step: Step) -> float:
-    """The better of two runs on rank 0, since all ranks must decide alike."""
-    state = runner.stages.state
-    synchronize = torch.get_device_module(state.device).synchronize
-    state.load(step)
-    seconds = []
-    for _ in range(2):
-        synchronize()
-        start = time.perf_counter()
-        runner.run_model(step)
-        synchronize()
-        seconds.append(time.perf_counter() - start)
-    return runner.stages.tp.broadcast_message(min(seconds), float)

@@ -1,20 +1,19 @@
 """Dummy steps at start-up: to compile the kernels, to capture the graphs, and to time them."""
 
-import time
 from collections.abc import Callable
-
-import torch
 
 from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.graphs import Recorder, graph_shape, graph_sizes
 from minidsv4.engine.runner import ModelRunner
 from minidsv4.engine.stages import Stages
 from minidsv4.engine.startup.capacity import Capacity
+from minidsv4.engine.startup.timing import time_on_device, time_step
 from minidsv4.engine.step import Step, dummy_step
 from minidsv4.progress import ProgressBar
 from minidsv4.speculative.budget import RowBudget, StepTimes
 
 EAGER_TIMED_SIZES = (1, 2, 4, 6, 16, 64)  # without graphs each size takes long, so time only a few
+TIMED_EXPERTS = 4
 
 
 def compile_kernels(stages: Stages, capacity: Capacity) -> None:
@@ -76,27 +75,22 @@ def create_budget(
         sizes = graph_sizes(largest)
         if not runner.graphs.whole.sizes:
             sizes = [size for size in sizes if size in EAGER_TIMED_SIZES]
-        return {size: _seconds(runner, run, dummy_step(size, size)) for size in sizes}
+        return {size: time_step(runner, run, dummy_step(size, size)) for size in sizes}
 
     max_verified = min(capacity.max_rows, capacity.max_requests * (block_size + 1))
     times = StepTimes(
         verify=time_sizes(runner.run_model, max_verified),
         draft=time_sizes(lambda step: runner.run_drafter(step.num_rows), capacity.max_requests),
+        miss=_miss_seconds(runner),
     )
-    # All ranks must choose the same budgets.
-    return RowBudget(block_size, times=runner.stages.tp.broadcast_message(times, StepTimes))
+    return RowBudget(block_size, times=times)
 
 
-def _seconds(runner: ModelRunner, run: Callable[[Step], object], step: Step) -> float:
-    """The better of two runs."""
-    device = runner.stages.state.device
-    synchronize = torch.get_device_module(device).synchronize
-    runner.stages.state.load(step)
-    seconds = []
-    for _ in range(2):
-        synchronize()
-        start = time.perf_counter()
-        run(step)
-        synchronize()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+def _miss_seconds(runner: ModelRunner) -> float:
+    """Dummy steps miss no expert, so the link is timed by itself. Ranks copy side by side."""
+    cache = runner.stages.expert_cache
+    if not cache or not len(cache.host):
+        return 0.0
+    experts = cache.host[:TIMED_EXPERTS]
+    seconds = time_on_device(runner, lambda: experts.to(runner.stages.state.device, copy=True))
+    return seconds / len(experts) / runner.stages.tp.world_size

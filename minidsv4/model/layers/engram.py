@@ -14,6 +14,7 @@ from minidsv4.kernels.ops.quantization import QuantizedTensor
 from minidsv4.kernels.side_stream import SideStream
 from minidsv4.model.footprint import LookedUp
 from minidsv4.model.layers.hyper_connections import Streams
+from minidsv4.offload.disk_table import DiskTable
 
 
 @dataclass(eq=False)
@@ -51,7 +52,11 @@ class Engram:
     def lookup(self, token_history: Tensor) -> Tensor:
         """The embeddings [rows, columns · engram_head_dim], fetched while earlier layers run."""
         with self.lookup_stream.fork(token_history):
-            return gather_entries(self.hash(token_history), self.table, self.dtype).flatten(1)
+            rows = self.table_rows(token_history)
+            return gather_entries(rows, self.table, self.dtype).flatten(1)
+
+    def table_rows(self, token_history: Tensor) -> Tensor:
+        return self.hash(token_history)
 
     def __call__(self, streams: Streams, embeddings: Tensor) -> Streams:
         values = streams.values
@@ -59,3 +64,21 @@ class Engram:
         projected = self.tp.all_reduce(linear(embeddings, self.wkv))
         keys_and_value = projected.unflatten(1, (-1, values.shape[2]))
         return Streams(engram_gate(values, keys_and_value, self.qk_weight, self.eps), streams.pre)
+
+
+@dataclass(eq=False)
+class DiskEngram(Engram):
+    """The table stays in its file, and `table` holds only the rows that the current step reads."""
+
+    disk_table: DiskTable = field(kw_only=True)
+    is_after_cut: bool = field(kw_only=True)  # then it may get only the replay rows
+
+    def read_ahead(self, token_history: Tensor) -> None:
+        """Call this before the step. It waits for the device, so no earlier step reads `table`."""
+        self.disk_table.read(self.hash(token_history).flatten().cpu(), out=self.table)
+
+    def table_rows(self, token_history: Tensor) -> Tensor:
+        num_rows = len(token_history)
+        num_entries = num_rows * len(self.hash.primes)
+        assert num_entries <= len(self.table.data)
+        return torch.arange(num_entries, device=token_history.device).view(num_rows, -1)

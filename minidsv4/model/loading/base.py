@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 from minidsv4.attention.base import AttentionBackend
 from minidsv4.configs.model import ModelConfig
 from minidsv4.model.base import Model
+from minidsv4.model.loading.engram import EngramMemory
 from minidsv4.model.loading.weights import WeightLoader
+from minidsv4.offload.expert_cache import ExpertCache
 
 Config = TypeVar("Config", bound=ModelConfig)
 
@@ -19,8 +21,10 @@ class ModelLoader(ABC, Generic[Config]):
     weights: WeightLoader
     backend: AttentionBackend
     tokenizer_folder: Path  # Engram hashes the tokens' texts
-    engram_on_host: bool
+    engram_memory: EngramMemory
+    max_rows: int  # of a step, if Engram's tables are on disk
     with_drafter: bool
+    expert_cache: ExpertCache | None = None  # takes the routed experts, unless they are resident
 
     # Patterns for other spellings of the tensors' names, and their replacements.
     aliases: ClassVar[dict[str, str]] = {}

@@ -26,6 +26,8 @@ from minidsv4.model.loading.base import ModelLoader
 from minidsv4.model.loading.engram import load_engram, load_token_classes
 from minidsv4.model.loading.weights import WeightLoader, load_vocab
 
+EXPERTS_LOADED_AT_ONCE = 16  # into an expert cache, beside which a whole layer's may not fit
+
 
 class DeepseekV41Loader(ModelLoader[DeepseekV41Config]):
     aliases: ClassVar = {
@@ -69,7 +71,7 @@ class DeepseekV41Loader(ModelLoader[DeepseekV41Config]):
         for layer_id in self.config.engram_layer_ids:
             loader = self.root.scope(f"layers.{layer_id}.engram")
             engrams[layer_id] = load_engram(
-                loader, self.config, layer_id, classes, self.engram_on_host
+                loader, self.config, layer_id, classes, self.engram_memory, self.max_rows
             )
         return engrams
 
@@ -188,15 +190,26 @@ class DeepseekV41Loader(ModelLoader[DeepseekV41Config]):
             scaling_factor=config.routed_scaling_factor,
         )
         experts = loader.scope("experts")
-        gate_up = experts.expert_stack(local_experts, hidden_size, intermediate_size, ["w1", "w3"])
-        down = experts.expert_stack(local_experts, intermediate_size, hidden_size, ["w2"])
+
+        def load_stacks(ids: range) -> ExpertWeights:
+            return ExpertWeights(
+                gate_up=experts.expert_stack(ids, hidden_size, intermediate_size, ["w1", "w3"]),
+                down=experts.expert_stack(ids, intermediate_size, hidden_size, ["w2"]),
+            )
+
+        cache = self.expert_cache.layers[layer_id] if self.expert_cache else None
+        if cache:
+            starts = range(0, len(local_experts), EXPERTS_LOADED_AT_ONCE)
+            cache.load(load_stacks(local_experts[i : i + EXPERTS_LOADED_AT_ONCE]) for i in starts)
+        routed = cache.weights if cache else load_stacks(local_experts)
         return MoE(
             router=router,
-            routed=ExpertWeights(gate_up, down),
+            routed=routed,
             shared=self.load_shared_expert(loader.scope("shared_experts")),
             activation=SwiGLU(limit=config.swiglu_limit or math.inf),
             tp=loader.tp,
-            expert_bytes=gate_up[0].nbytes + down[0].nbytes,
+            expert_bytes=routed.gate_up[0].nbytes + routed.down[0].nbytes,
+            cache=cache,
         )
 
     def load_shared_expert(self, loader: WeightLoader) -> ExpertWeights | None:

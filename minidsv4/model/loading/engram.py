@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,10 +14,13 @@ from torch import Tensor
 
 from minidsv4.configs.deepseek_v41 import DeepseekV41Config
 from minidsv4.errors import StartupError
-from minidsv4.kernels.host_memory import pinned_bytes
+from minidsv4.kernels.host_memory import host_tensor
 from minidsv4.kernels.ops.quantization import MXFP8, QuantizedTensor
-from minidsv4.model.layers.engram import Engram, NgramHash
+from minidsv4.model.layers.engram import DiskEngram, Engram, NgramHash
 from minidsv4.model.loading.weights import Shard, WeightLoader
+from minidsv4.offload.disk_table import DiskTable
+
+EngramMemory = Literal["gpu", "host", "disk"]
 
 
 def classify_tokens(tokenizer_file: Path) -> list[int]:
@@ -106,7 +110,8 @@ def load_engram(
     config: DeepseekV41Config,
     layer_id: int,
     token_classes: Tensor,
-    on_host: bool,
+    memory: EngramMemory,
+    max_rows: int,
 ) -> Engram:
     primes = column_primes(config, layer_id)
     total_rows = sum(primes)
@@ -116,18 +121,20 @@ def load_engram(
     columns = loader.tp.shard(len(primes))
     rows = range(sum(primes[: columns.start]), sum(primes[: columns.stop]))
     width = config.engram_head_dim
-    if on_host and loader.device.type == "cuda":
-        data = pinned_bytes(len(rows), width)
-        scale = pinned_bytes(len(rows), width // MXFP8.block_size)
-        table = QuantizedTensor(data, scale, MXFP8)
+    table_loader = replace(loader, shard=Shard(0, rows, total_rows))
+    # Warm-up runs a step of two rows, however small the largest is.
+    num_rows = max(max_rows, 2) * len(columns) if memory == "disk" else len(rows)
+    if memory == "gpu":
+        table = QuantizedTensor.empty((num_rows, width), MXFP8, loader.dtype, loader.device)
     else:
-        table = QuantizedTensor.empty((len(rows), width), MXFP8, loader.dtype, loader.device)
-    replace(loader, shard=Shard(0, rows, total_rows)).read_rows_into(table, "embed", total_rows)
+        data = host_tensor(num_rows, width, torch.uint8, loader.device)
+        scale = host_tensor(num_rows, width // MXFP8.block_size, torch.uint8, loader.device)
+        table = QuantizedTensor(data, scale, MXFP8)
 
     key_and_value_size = (config.hc_mult + 1) * config.hidden_size
     q_weight = loader.float32("q_weight", config.hc_mult, config.hidden_size, mean=1)
     k_weight = loader.float32("k_weight", config.hc_mult, config.hidden_size, mean=1)
-    return Engram(
+    engram = Engram(
         hash=create_hash(config, layer_id, token_classes, columns),
         table=table,
         wkv=loader.row_parallel().linear(len(primes) * width, {"wkv": key_and_value_size}),
@@ -136,3 +143,8 @@ def load_engram(
         dtype=loader.dtype,
         tp=loader.tp,
     )
+    if memory == "disk":
+        disk_table = DiskTable(table_loader.map_rows("embed", total_rows, width))
+        return DiskEngram(**vars(engram), disk_table=disk_table, is_after_cut=layer_id > config.cut)
+    table_loader.read_rows_into(table, "embed", total_rows)
+    return engram

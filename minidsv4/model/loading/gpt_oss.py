@@ -30,7 +30,7 @@ class GptOssLoader(LlamaLoader):
         attn_sink = loader.column_parallel().float32("sinks", self.config.num_attention_heads)
         return replace(super().load_attention(loader, layer_id), attn_sink=attn_sink)
 
-    def load_ffn(self, loader: WeightLoader) -> MoE:
+    def load_ffn(self, loader: WeightLoader, layer_id: int) -> MoE:
         config = self.config
         hidden_size = config.hidden_size
         intermediate_size = config.intermediate_size
@@ -62,13 +62,19 @@ class GptOssLoader(LlamaLoader):
         unpadded_expert = QuantizedTensor.empty(
             (3 * intermediate_size, hidden_size), down.format, loader.dtype, torch.device("meta")
         )
+        routed = ExpertWeights(gate_up, down)
+        cache = self.expert_cache.layers[layer_id] if self.expert_cache else None
+        if cache:
+            cache.load([routed])
+            routed = cache.weights
         return MoE(
             router=router,
-            routed=ExpertWeights(gate_up, down, gate_up_bias, down_bias),
+            routed=replace(routed, gate_up_bias=gate_up_bias, down_bias=down_bias),
             shared=None,
             activation=SwiGLU(config.swiglu_limit, config.swiglu_alpha, up_shift=1.0),
             tp=loader.tp,
             expert_bytes=unpadded_expert.nbytes,
+            cache=cache,
         )
 
     def _load_stack(

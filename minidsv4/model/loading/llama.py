@@ -29,7 +29,7 @@ class LlamaLoader(ModelLoader[GroupedQueryConfig]):
         loader = self.weights.scope(f"model.layers.{layer_id}")
         return Block(
             attn=self.load_attention(loader.scope("self_attn"), layer_id),
-            ffn=self.load_ffn(loader.scope("mlp")),
+            ffn=self.load_ffn(loader.scope("mlp"), layer_id),
             attn_norm=loader.rmsnorm("input_layernorm", self.config.hidden_size),
             ffn_norm=loader.rmsnorm("post_attention_layernorm", self.config.hidden_size),
         )
@@ -71,7 +71,7 @@ class LlamaLoader(ModelLoader[GroupedQueryConfig]):
             attn_sink=None,
         )
 
-    def load_ffn(self, loader: WeightLoader) -> MLP | MoE:
+    def load_ffn(self, loader: WeightLoader, layer_id: int) -> MLP | MoE:
         hidden_size = self.config.hidden_size
         intermediate_size = self.config.intermediate_size
         gate_and_up = {"gate_proj": intermediate_size, "up_proj": intermediate_size}

@@ -15,6 +15,7 @@ from torch import Tensor
 from minidsv4.configs.files import read_json
 from minidsv4.errors import StartupError
 from minidsv4.kernels.ops.quantization import E4M3, E4M3_MAX
+from minidsv4.offload.disk_table import temporary_file_bytes
 from minidsv4.progress import ProgressBar
 
 Encoding = Literal["float", "integer", "e4m3", "e2m1", "e8m0"]
@@ -51,6 +52,12 @@ class WeightSource(ABC):
     def read_into(self, out: Tensor, spec: TensorSpec, part: tuple[slice, ...]) -> None:
         """Copy that part of the tensor into `out`, which is uint8 for a quantised encoding."""
 
+    def map(self, spec: TensorSpec, rows: slice) -> Tensor:
+        """Those rows of a quantised matrix, as uint8 in a memory-mapped file."""
+        out = temporary_file_bytes(rows.stop - rows.start, spec.shape[1])
+        self.read_into(out, spec, (rows,))
+        return out
+
     def close(self, may_stay_unread: list[str]) -> None:
         """Fail if a tensor was not read, unless its name matches one of the patterns."""
         self.progress.close()
@@ -76,15 +83,24 @@ class Checkpoint(WeightSource):
             self.unread[name] = stored_name
 
     def read_into(self, out: Tensor, spec: TensorSpec, part: tuple[slice, ...]) -> None:
-        if spec.name not in self.unread:
-            raise StartupError(f"the checkpoint lacks the tensor {spec.name}")
-        tensor = self.tensors[self.unread.pop(spec.name)]
-        _check_tensor(tensor, spec)
+        tensor = self._take(spec)
         if out.dtype == torch.uint8:
             tensor = tensor.view(torch.uint8)
         out.copy_(tensor[part])
         self.progress.set_postfix_str(f"{len(self.unread)} tensors left", refresh=False)
         self.progress.update(out.nbytes)
+
+    def map(self, spec: TensorSpec, rows: slice) -> Tensor:
+        if isinstance(self.tensors, SafetensorsFolder):
+            return self._take(spec).view(torch.uint8)[rows]
+        return super().map(spec, rows)
+
+    def _take(self, spec: TensorSpec) -> Tensor:
+        if spec.name not in self.unread:
+            raise StartupError(f"the checkpoint lacks the tensor {spec.name}")
+        tensor = self.tensors[self.unread.pop(spec.name)]
+        _check_tensor(tensor, spec)
+        return tensor
 
     def close(self, may_stay_unread: list[str]) -> None:
         super().close(may_stay_unread)

@@ -16,7 +16,13 @@ from minidsv4.configs.model import ModelConfig
 from minidsv4.distributed import TensorParallelGroup
 from minidsv4.kernels.ops.linear import prepare_weight
 from minidsv4.kernels.ops.norm import RMSNorm
-from minidsv4.kernels.ops.quantization import MXFP4, UNQUANTIZED, QuantFormat, QuantizedTensor
+from minidsv4.kernels.ops.quantization import (
+    MXFP4,
+    MXFP8,
+    UNQUANTIZED,
+    QuantFormat,
+    QuantizedTensor,
+)
 from minidsv4.kernels.sizes import cdiv
 from minidsv4.model.layers.vocab import Embedding, LMHead
 from minidsv4.model.loading.sources import RandomWeights, TensorSpec, WeightSource
@@ -162,6 +168,15 @@ class WeightLoader:
         scale_shape = (num_rows, out.scale.shape[1])
         self.read_into(out.data, values_spec(f"{name}.weight", data_shape, encoding))
         self.read_into(out.scale, scales_spec(f"{name}.scale", scale_shape, encoding, width))
+
+    def map_rows(self, name: str, num_rows: int, width: int) -> QuantizedTensor:
+        """The same for an MXFP8 weight that stays in its file."""
+        (rows,) = self.shard.part_of((num_rows, width))
+        name = self.prefix + name
+        scale_shape = (num_rows, width // MXFP8.block_size)
+        data = self.source.map(values_spec(f"{name}.weight", (num_rows, width), "e4m3"), rows)
+        scale = self.source.map(scales_spec(f"{name}.scale", scale_shape, "e4m3", width), rows)
+        return QuantizedTensor(data, scale, MXFP8)
 
     def expert_stack(
         self, experts: range, in_features: int, out_features: int, names: Sequence[str]
