@@ -35,7 +35,8 @@ def callers_state():
 def test_two_ranks_do_what_one_does_until_one_dies():
     state = callers_state()
     with ThreadPoolExecutor(1) as pool:  # The ranks outlive the thread that made the LLM.
-        starting = pool.submit(LLM, CHECKPOINT, tensor_parallel_size=2, **EXACT)
+        cache = dict(expert_cache_gib=3e-4)  # Each rank caches a few of its own experts.
+        starting = pool.submit(LLM, CHECKPOINT, tensor_parallel_size=2, **cache, **EXACT)
         one = LLM(CHECKPOINT, **EXACT)
     two = starting.result()
 

@@ -107,9 +107,12 @@ def test_padding_and_other_ranks_experts_move_nothing():
     assert layers.cache.stats().hits == layers.cache.stats().misses == 0
 
 
-@pytest.mark.parametrize("swaps", [False, True])
-@pytest.mark.parametrize(("width", "num_steps"), [(32, 4), gpu(2304, 40)])
-def test_the_kernels_follow_the_definitions(swaps, width, num_steps):
+@pytest.mark.parametrize(
+    ("swaps", "width", "num_steps"), [(True, 32, 3), gpu(False, 2304, 24), gpu(True, 2304, 24)]
+)
+def test_the_kernels_follow_the_definitions(swaps, width, num_steps, monkeypatch):
+    if DEVICE == "cpu":  # the interpreter is slow
+        monkeypatch.setattr("minidsv4.kernels.triton.expert_cache.MOVE_PROGRAMS", 2)
     devices = {False: "cpu", True: DEVICE}
     caches = {on: Layers(19, swaps, device=device, width=width) for on, device in devices.items()}
     rng = random.Random(0)

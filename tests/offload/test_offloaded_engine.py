@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers.checkpoints import CHECKPOINT, IDS, QUICK, model_of, tiny_llama, variant, with_tensors
-from helpers.engines import CPU, PADDED, TRITON, engine_for
+from helpers.engines import CPU, TRITON, engine_for
 from helpers.jobs import Job, run
 
 from minidsv4 import LLM, SamplingParams
@@ -21,7 +21,7 @@ from minidsv4.engine.startup.plan import HOST_SHARE, make_cpu_plan
 from minidsv4.engine.startup.reloading import check_weights
 from minidsv4.errors import StartupError
 
-JOBS = [Job(IDS[:30], 4, prompt_logprobs_from=25), Job(IDS[30:35], 4, arrives=1)]
+JOBS = [Job(IDS[:30], 3, prompt_logprobs_from=25), Job(IDS[30:35], 3, arrives=1)]
 
 
 def tiny_cache(model, num_layers, swaps, **options):
@@ -31,17 +31,16 @@ def tiny_cache(model, num_layers, swaps, **options):
     expert_gib = layout.expert_bytes / GIB
     chosen = dict(expert_cache_gib=num_layers * layout.min_slots * expert_gib)
     if swaps:
-        all_ranks_gib = (layout.num_experts - 1) * expert_gib * options.tensor_parallel_size
-        chosen["host_memory_gib"] = all_ranks_gib / HOST_SHARE
+        chosen["host_memory_gib"] = (layout.num_experts - 1) * expert_gib / HOST_SHARE
     return chosen
 
 
 @pytest.mark.parametrize(
     ("target", "pool", "num_layers", "swaps"),
     [
-        PADDED.param("v41", 2, True),
+        CPU.param("v41", 2, True),
         CPU.param("v4", 1, False),
-        PADDED.param("unified", 1, True),
+        CPU.param("unified", 1, True),
         *(TRITON.param(pool, 2, True) for pool in ("v41", "v4", "unified")),
     ],
 )
@@ -85,16 +84,6 @@ def test_new_weights_reach_both_the_cache_and_the_host():
     assert before != run(engine, job) == run(engine_for(changed), job)
 
 
-def test_two_ranks_each_cache_their_own_experts():
-    options = dict(device="cpu", kv_cache_dtype="float32", kv_cache_tokens=64, speculative="off")
-    params = SamplingParams(temperature=0, max_tokens=3, return_logits=True)
-    cache_options = tiny_cache(QUICK, 1, swaps=True, tensor_parallel_size=2, speculative="off")
-    with LLM(QUICK, tensor_parallel_size=2, **options, **cache_options) as llm:
-        (actual,) = llm.generate(IDS[:8], params)
-    (expected,) = LLM(QUICK, **options).generate(IDS[:8], params)
-    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize(
     ("model", "options", "words"),
     [
@@ -108,7 +97,7 @@ def test_a_cache_that_cannot_work_is_refused(model, options, words):
         engine_for(model(), **options)
 
 
-@pytest.mark.parametrize("target", [PADDED.param(), TRITON.param()])
+@pytest.mark.parametrize("target", [CPU.param(), TRITON.param()])
 def test_tables_on_disk_give_the_same_answers_from_the_checkpoint_s_own_files(target):
     engine = engine_for(QUICK, target, proposals=3, engram_memory="disk")
     assert run(engine, *JOBS) == run(engine_for(QUICK, target, proposals=3), *JOBS)

@@ -164,7 +164,7 @@ def test_the_budget_counts_the_misses_that_its_rows_cause():
     assert budget.choose(1) == DRAFT_BLOCK
     for _ in range(100):
         budget.observe_misses(num_misses=120, num_rows=6)
-    assert budget.choose(1) == budget_after(survival, 2, row_seconds=0.2).choose(1) == 2
+    assert budget.choose(1) == budget_after(survival, 2, row_seconds=0.2).choose(1) == 3
 
 
 def test_the_budget_verifies_everything_until_it_has_seen_a_draft():

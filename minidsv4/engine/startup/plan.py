@@ -36,7 +36,9 @@ ENGRAM_GPU_SHARE = 0.1  # larger tables leave the GPU
 # the largest of these whose temporaries stay within their share, and leave room for a cache.
 CHUNK_SIZES = (32768, 16384, 8192, 4096, 2048, 1024)
 CHUNK_SHARE = 1 / 7  # of the usable GPU memory
-KV_SHARE = 1 / 16  # likewise, kept from the expert cache for the KV pool
+# The KV pool gets room for one request, and this share, which also covers the estimates' errors.
+KV_SHARE = 1 / 24
+MIN_CONTEXT = 32768  # of that request, without --max-model-len
 
 
 @dataclass(frozen=True)
@@ -211,13 +213,12 @@ def _reserved_pool_bytes(plan: Plan, usable_bytes: float) -> int:
     options = plan.options
     if options.kv_cache_tokens:
         return _pool_size(options, plan.model, budget_bytes=0).num_bytes
-    pool_bytes = int(KV_SHARE * usable_bytes)
-    if options.max_model_len:  # the share then covers the estimates' errors
-        # A pool has whole pages, and no page is longer than this.
-        num_tokens = options.max_model_len + choose_page_size(options, plan.model.config)
-        one_request = options.model_copy(update={"kv_cache_tokens": num_tokens})
-        pool_bytes += _pool_size(one_request, plan.model, budget_bytes=0).num_bytes
-    return pool_bytes
+    config = plan.model.config
+    context = options.max_model_len or min(MIN_CONTEXT, config.max_position_embeddings)
+    num_tokens = context + choose_page_size(options, config)  # a pool has only whole pages
+    one_request = options.model_copy(update={"kv_cache_tokens": num_tokens})
+    request_bytes = _pool_size(one_request, plan.model, budget_bytes=0).num_bytes
+    return request_bytes + int(KV_SHARE * usable_bytes)
 
 
 def _fit_host(plan: Plan, host_bytes: float, may_use_disk: bool) -> Plan:
