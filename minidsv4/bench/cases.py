@@ -1,5 +1,6 @@
 """The cases that time an engine in this process. Each reports its lines as it goes."""
 
+import gc
 import statistics
 import time
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 
 from minidsv4.bench import floors
 from minidsv4.bench.driver import run_requests
-from minidsv4.bench.results import CaseError, Results
+from minidsv4.bench.geometry import BENCH_OPTIONS
+from minidsv4.bench.results import CaseError, Results, describe_options
 from minidsv4.bench.scenarios import evict_window_pages, measure_interference
 from minidsv4.bench.sizes import Sizes
 from minidsv4.bench.timing import Timer, local_timer
@@ -40,13 +42,21 @@ class Bench:
     """
 
     def __init__(
-        self, model: str, sizes: Sizes, results: Results, repeats: int = 3, backend: str = "auto"
+        self,
+        model: str,
+        sizes: Sizes,
+        results: Results,
+        repeats: int = 3,
+        options: dict[str, Any] | None = None,
+        with_floors: bool = True,
     ) -> None:
+        """`options` go to every engine, unless a case sets them itself."""
         self.model = model
         self.sizes = sizes
         self.results = results
         self.repeats = repeats
-        self.backend = backend
+        self.base_options = BENCH_OPTIONS | (options or {})
+        self.with_floors = with_floors
         self.llm: LLM | None = None
         self.llm_options: dict[str, Any] = {}
         # Of the shared engine, for the cases that compare with them.
@@ -54,7 +64,7 @@ class Bench:
         self.decode_seconds: dict[int, float] = {}  # by batch size
 
         self.ceilings: floors.Ceilings | None = None  # A CPU gets no floors.
-        if torch.cuda.is_available():
+        if torch.cuda.is_available() and with_floors:
             self.ceilings = floors.measure_ceilings()
             print(
                 f"{describe_gpu()}: {self.ceilings.bytes_per_second / 1e12:.2f} TB/s, "
@@ -65,13 +75,14 @@ class Bench:
         """Only one engine fits, so it is kept until other options are asked for."""
         if self.llm is None or self.llm_options != options:
             self.close()
-            defaults = dict(load_format="dummy", speculative="off", attention_backend=self.backend)
             start_time = time.perf_counter()
-            self.llm = LLM(self.model, **defaults | options)
+            self.llm = LLM(self.model, **self.base_options | options)
             self.llm_options = options
             local_timer(self.llm, self.repeats).once(1, self.sizes.short_context, 1)
             seconds = time.perf_counter() - start_time
-            note = ", ".join(f"{name}={value}" for name, value in options.items())
+            # A trace is a temporary file, whose name would say nothing.
+            shown = {name: value for name, value in options.items() if name != "routing_trace"}
+            note = describe_options(shown)
             self.results.add("startup", "start-up, to the first token", seconds, note=note)
         return self.llm, local_timer(self.llm, self.repeats)
 
@@ -79,6 +90,7 @@ class Bench:
         if self.llm:
             self.llm.close()
             self.llm = None
+            gc.collect()  # The next engine needs this one's memory.
         torch.cuda.empty_cache()
 
     def decode(self) -> None:
@@ -175,13 +187,12 @@ class Bench:
         name = f"decode, batch {batch_size}, top_p {TOP_P}"
         self.results.add("top_p", name, seconds, note=note, ratio=ratio)
 
+    def context(self) -> None:
+        self._long_decode("context")
+
     def long(self) -> None:
-        llm, timer = self.start()
-        short_step = self._greedy_step(1)
-        long_step = timer.decode(1, self.sizes.long_context, self.sizes.timed_steps)
-        name = f"decode, batch 1, context {self.sizes.long_context:,}"
-        note = f"{long_step / short_step:.2f}× the short step"
-        self.results.add("long", name, long_step, note=note)
+        llm, _ = self.start()
+        self._long_decode("long")
         self._long_prefill("long", self.sizes.prefill)
         self._long_prefill("long", self.sizes.long_prefill)
         pool = llm.engine.pool
@@ -279,6 +290,9 @@ class Bench:
 
     def _report_decode(self, case: str, name: str, batch_size: int, seconds: float) -> None:
         """With its floor, from the experts that the running engine chooses."""
+        if not self.with_floors:
+            self.results.add(case, name, seconds)
+            return
         llm, timer = self.start(**self.llm_options)
         runner = llm.engine.runner
         distinct = floors.distinct_experts(
@@ -289,6 +303,16 @@ class Bench:
         mean_distinct = statistics.fmean(per_layer or [0])
         note = f"{work.num_bytes / 1e9:.1f} GB, {mean_distinct:.1f} distinct experts a layer"
         self.results.add(case, name, seconds, self._floor(work), note)
+
+    def _long_decode(self, case: str) -> None:
+        _, timer = self.start()
+        short_step = self._greedy_step(1)
+        # Finding a long prompt in the cache takes a time that varies, so more steps are timed.
+        num_steps = 2 * self.sizes.timed_steps
+        long_step = timer.cached_decode(self.sizes.long_context, num_steps)
+        name = f"decode, batch 1, context {self.sizes.long_context:,}"
+        note = f"{long_step / short_step:.2f}× the short step"
+        self.results.add(case, name, long_step, note=note)
 
     def _long_prefill(self, case: str, num_tokens: int) -> None:
         _, timer = self.start()

@@ -5,6 +5,7 @@ import os
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,10 @@ class Usage(msgspec.Struct):
     prompt_tokens_details: PromptDetails | None = None
 
 
+class TokenChoice(msgspec.Struct):
+    token_ids: list[int] = []
+
+
 class Chunk(msgspec.Struct):
     choices: list[msgspec.Raw] = []
     usage: Usage | None = None
@@ -68,7 +73,7 @@ class Client:
         proxies = urllib.request.ProxyHandler(None if use_proxies else {})
         self._opener = urllib.request.build_opener(proxies)
         try:
-            with self._open("models") as response:
+            with self._open("v1/models") as response:
                 cards = msgspec.json.decode(response.read(), type=ModelList).data
         except TRANSPORT_ERRORS as error:
             raise ServerError(str(error)) from None
@@ -78,7 +83,7 @@ class Client:
 
     def complete(self, prompts: list[list[int]], max_tokens: int) -> None:
         try:
-            with self._open("completions", self._body(prompts, max_tokens)) as response:
+            with self._open("v1/completions", self._body(prompts, max_tokens)) as response:
                 response.read()
         except TRANSPORT_ERRORS as error:
             raise ServerError(str(error)) from None
@@ -90,7 +95,7 @@ class Client:
         usage = None
         send_time = time.perf_counter()
         try:
-            with self._open("completions", body) as response:
+            with self._open("v1/completions", body) as response:
                 for line in response:
                     now = time.perf_counter()
                     chunk = _parse_event_line(line)
@@ -107,6 +112,27 @@ class Client:
         # Some servers send the finish reason in a chunk of its own, after the last token.
         return Reply(send_time, chunk_times[:max_tokens], details.cached_tokens)
 
+    def count_tokens(self, prompt: list[int], max_tokens: int) -> Iterator[int]:
+        """Yields the answer's length whenever it grows. The server must take `return_token_ids`."""
+        body = self._body(prompt, max_tokens) | {"stream": True, "return_token_ids": True}
+        num_tokens = 0
+        try:
+            with self._open("v1/completions", body) as response:
+                for line in response:
+                    for choice in _parse_event_line(line).choices:
+                        num_tokens += len(msgspec.json.decode(choice, type=TokenChoice).token_ids)
+                        yield num_tokens
+        except TRANSPORT_ERRORS as error:
+            raise ServerError(str(error)) from None
+
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        try:
+            with self._open("metrics") as response:
+                return response.read().decode()
+        except TRANSPORT_ERRORS as error:
+            raise ServerError(str(error)) from None
+
     def _body(self, prompt: list[int] | list[list[int]], max_tokens: int) -> dict[str, Any]:
         return dict(
             model=self.model.id,
@@ -118,7 +144,7 @@ class Client:
 
     def _open(self, route: str, body: dict[str, Any] | None = None) -> http.client.HTTPResponse:
         data = msgspec.json.encode(body) if body else None
-        request = urllib.request.Request(f"{self.base_url}/v1/{route}", data, self._headers)
+        request = urllib.request.Request(f"{self.base_url}/{route}", data, self._headers)
         try:
             return self._opener.open(request, timeout=TIMEOUT_SECONDS)
         except urllib.error.HTTPError as error:

@@ -5,6 +5,7 @@ The cases are imported only when they run, since every other command also builds
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import logging
 import math
@@ -12,10 +13,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from minidsv4.bench.client import Client, ServerError, connect
-from minidsv4.bench.geometry import GEOMETRIES, write_config
-from minidsv4.bench.results import CaseError, Results
+from minidsv4.bench.geometry import BENCH_OPTIONS, GEOMETRIES, write_config
+from minidsv4.bench.results import CaseError, Results, describe_options
 from minidsv4.bench.serving.server import running_server
 from minidsv4.bench.serving.trace import MIN_CONTEXT
 from minidsv4.bench.sizes import FULL_SIZES, SMALL_SIZES
@@ -28,10 +30,14 @@ log = logging.getLogger(__name__)
 
 # In the order in which they run: first those that share an engine, then those that start another.
 ENGINE_CASES = [
-    *["decode", "prefill", "rows", "cached", "gap", "choices", "top_p", "long", "million", "curve"],
-    *["resume", "throughput", "off", "dspark", "eager"],
+    *["decode", "prefill", "rows", "cached", "gap", "choices", "top_p", "context", "long"],
+    *["million", "curve", "resume", "throughput", "off", "dspark", "eager"],
 ]
-CASES = [*ENGINE_CASES, "serving"]
+OFFLOAD_CASES = ["offload", "offload_batch", "offload_prefill", "offload_http"]
+CASES = [*ENGINE_CASES, *OFFLOAD_CASES, "engram_disk", "serving"]
+# `all` leaves out a part of `long`, and the cases that need a model or a memory of their own size.
+NAMED_ONLY_CASES = ["context", *OFFLOAD_CASES, "engram_disk"]
+SERVER_CASES = ["offload_http", "serving"]
 DEFAULT_CASES = ["decode", "prefill", "off"]
 # A trace is held in memory, and each of its conversations has a thread.
 MAX_LOAD = 1000
@@ -43,6 +49,12 @@ def _positive_number(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _share(text: str) -> float:
+    if _positive_number(text) >= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not below 1")
+    return float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +74,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="runs to take the median of",
     )
     parser.add_argument("--attention-backend", default="auto")
+    parser.add_argument("--batch-invariant", action="store_true", help="as in serve")
+    parser.add_argument(
+        "--no-floors", action="store_true", help="save the seconds that finding them takes"
+    )
     parser.add_argument("--url", help="time the OpenAI-compatible server at this address instead")
     parser.add_argument(
         "--vocab-size",
@@ -74,6 +90,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--small", action="store_true", help="sizes that the bundled model runs on a CPU"
+    )
+
+    offload = parser.add_argument_group("experts in host memory")
+    offload.add_argument(
+        "--expert-cache-share",
+        type=_share,
+        metavar="SHARE",
+        help="of the experts to cache on the GPU, such as 0.22 (default: as many as fit)",
+    )
+    offload.add_argument(
+        "--gpu-memory",
+        type=_positive_number,
+        metavar="GIB",
+        help="use no more, as on a smaller GPU, and report the peak",
     )
 
     serving = parser.add_argument_group("the serving case")
@@ -104,7 +134,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cases = [case for case in CASES if case in args.cases or "all" in args.cases]
+    wanted = set(args.cases)
+    if "all" in wanted:
+        wanted |= set(CASES) - set(NAMED_ONLY_CASES)
+    cases = [case for case in CASES if case in wanted]
     _check_arguments(args, cases)
     results = Results(args.url or args.model, args.output)
     results.save()  # A path that cannot be written is reported before any engine starts.
@@ -128,6 +161,14 @@ def _check_arguments(args: argparse.Namespace, cases: list[str]) -> None:
         raise StartupError(
             f"--loads and --duration may ask for {MAX_LOAD:,} requests a second at most, "
             f"and for {MAX_TRACE_REQUESTS:,} at one load"
+        )
+    if args.url and (args.batch_invariant or args.expert_cache_share or args.gpu_memory):
+        raise StartupError(
+            "--batch-invariant, --expert-cache-share and --gpu-memory do not work with --url"
+        )
+    if args.gpu_memory and set(cases) & set(SERVER_CASES):
+        raise StartupError(
+            "--gpu-memory limits only this process, and no server that a case starts"
         )
     if not args.plot:
         return
@@ -159,34 +200,69 @@ def _time_model(args: argparse.Namespace, cases: list[str], results: Results) ->
     from minidsv4.kernels.gpu import describe_gpu
 
     has_gpu = torch.cuda.is_available()
-    engine_cases = [case for case in cases if case in ENGINE_CASES]
+    engine_cases = [case for case in cases if case != "serving"]
     if not has_gpu and (args.model in GEOMETRIES or (engine_cases and not args.small)):
         raise StartupError(
             f"the benchmark needs a GPU; without one, pass `{BUNDLED} --small`, "
             "or start a server and pass --url"
         )
+    if args.gpu_memory and not has_gpu:
+        raise StartupError("--gpu-memory needs a GPU")
     results.device = describe_gpu() if has_gpu else "cpu"
     with tempfile.TemporaryDirectory() as folder:
         model = write_config(args.model, Path(folder)) if args.model in GEOMETRIES else args.model
-        print(f"{args.model}, with random weights", flush=True)
+        results.options = _engine_options(args, model)
+        title = [f"{args.model}, with random weights", describe_options(results.options)]
+        print("; ".join(filter(None, title)), flush=True)
         if engine_cases:
-            _time_engine(args, model, engine_cases, results)
+            _time_engine(args, model, engine_cases, results, Path(folder))
         if "serving" in cases:
-            vocab_size = checked_config(EngineOptions(model=model, load_format="dummy")).vocab_size
+            vocab_size = checked_config(EngineOptions(model=model, **BENCH_OPTIONS)).vocab_size
             start_time = time.perf_counter()
-            with running_server(model, args.attention_backend) as client:
+            with running_server(model, results.options) as client:
                 results.add("startup", "start-up of the server", time.perf_counter() - start_time)
                 _time_serving(args, client, vocab_size, results)
 
 
-def _time_engine(args: argparse.Namespace, model: str, cases: list[str], results: Results) -> None:
-    from minidsv4.bench.cases import Bench
+def _engine_options(args: argparse.Namespace, model: str) -> dict[str, Any]:
+    """Those that differ from the defaults."""
+    from minidsv4.bench.offload.memory import expert_cache_gib
 
+    options: dict[str, Any] = {}
+    if args.attention_backend != "auto":
+        options["attention_backend"] = args.attention_backend
+    if args.batch_invariant:
+        options["batch_invariant"] = True
+    if args.expert_cache_share:
+        options["expert_cache_gib"] = expert_cache_gib(model, args.expert_cache_share)
+    return options
+
+
+def _time_engine(
+    args: argparse.Namespace, model: str, cases: list[str], results: Results, folder: Path
+) -> None:
+    """`folder` is for temporary files."""
+    from minidsv4.bench.cases import Bench
+    from minidsv4.bench.offload.cases import OffloadBench
+    from minidsv4.bench.offload.engram_disk import measure_engram_disk
+    from minidsv4.bench.offload.memory import GpuMemoryLimit
+
+    memory_limit = GpuMemoryLimit(args.gpu_memory) if args.gpu_memory else None
+    if memory_limit:
+        results.options["gpu_memory_utilization"] = memory_limit.gpu_memory_utilization
     sizes = SMALL_SIZES if args.small else FULL_SIZES
-    bench = Bench(model, sizes, results, args.repeats, args.attention_backend)
+    bench = Bench(model, sizes, results, args.repeats, results.options, not args.no_floors)
+    measures = {case: getattr(bench, case) for case in ENGINE_CASES}
+    measures["engram_disk"] = functools.partial(measure_engram_disk, bench)
+    if set(cases) & set(OFFLOAD_CASES):
+        offload_bench = OffloadBench(bench, folder)
+        measures |= {case: getattr(offload_bench, case) for case in OFFLOAD_CASES}
+
     with contextlib.closing(bench):
         for case in cases:
-            _run_case(case, getattr(bench, case), results)
+            _run_case(case, measures[case], results)
+        if memory_limit:
+            memory_limit.report_peak(results)
 
 
 def _run_case(case: str, measure: Callable[[], None], results: Results) -> None:

@@ -33,9 +33,9 @@ class Driver:
         self.timelines: dict[int, Timeline] = {}
         self._request_ids = itertools.count()
 
-    def add(self, prompt: list[int], max_tokens: int | None) -> Timeline:
-        """A greedy request. Without `max_tokens`, it decodes until the block ends."""
-        params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
+    def add(self, prompt: list[int], max_tokens: int | None, temperature: float = 0) -> Timeline:
+        """Without `max_tokens`, the request decodes until the block ends."""
+        params = SamplingParams(max_tokens=max_tokens, temperature=temperature, ignore_eos=True)
         request_id = next(self._request_ids)
         timeline = Timeline(time.perf_counter())
         self.engine.add(request_id, prompt, params)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from minidsv4.batch import Batch
 from minidsv4.engine.runner import ModelRunner
+from minidsv4.kernels.host_memory import pinned_bytes
 from minidsv4.model.deepseek_v41 import DeepseekV41
 from minidsv4.model.footprint import dense_bytes, dense_weights, find_all
 from minidsv4.model.layers.moe import MoE
@@ -48,6 +49,13 @@ def measure_ceilings() -> Ceilings:
     # every ratio. So take the best of about a second.
     copy_seconds = min(_median_seconds(lambda: target.copy_(source)) for _ in range(60))
     return Ceilings(2 * source.nbytes / copy_seconds, 2 * 8192**3 / gemm_seconds)
+
+
+def measure_link_speed() -> float:
+    """Bytes a second from pinned host memory to the GPU."""
+    source = pinned_bytes(1, 1 << 29)
+    target = torch.empty_like(source, device="cuda")
+    return source.nbytes / _median_seconds(lambda: target.copy_(source, non_blocking=True))
 
 
 def distinct_experts(

@@ -1,11 +1,15 @@
-"""The benchmark models. DeepSeek's have 64 routed experts and small Engram tables, to fit 80 GB.
+"""The benchmark models. Most of DeepSeek's have 64 routed experts and small Engram tables.
 
-Every other dimension and format is the release's, so one token reads as many bytes as there.
+They then fit 80 GB. Every other dimension and format is the release's, so one token reads as many
+bytes as there.
 """
 
 import json
 from pathlib import Path
 from typing import Any
+
+# Of every engine and server that the benchmark starts.
+BENCH_OPTIONS: dict[str, Any] = dict(load_format="dummy", speculative="off")
 
 FLASH: dict[str, Any] = dict(
     model_type="deepseek_v41",
@@ -77,6 +81,22 @@ FULL_WIDTH = FLASH | dict(
 # Engram tables of 33 GiB, which go to host memory.
 LARGE_TABLES = FLASH | dict(engram_vocab_size=2_800_000, engram_num_embeddings=[67204742, 67213416])
 
+# Experts of 101 GiB, which leave a fifth of a host with 125 GiB free.
+HOST_EXPERTS = FLASH | dict(n_routed_experts=144)
+
+# Engram tables of 4 GiB, which are quickly written to a disk, and the layers up to the second one.
+DISK_TABLES = FLASH | dict(
+    engram_vocab_size=340_000,
+    engram_num_embeddings=[8163004, 8170890],
+    num_hidden_layers=16,
+    compress_ratios=[0] * 2 + [2] * 12 + [1] * 2,
+    kv_source_layer_ids=[2, 8, 14],
+    index_source_layer_ids=[2, 8, 14],
+    candidate_source_layer_id=14,
+    num_nextn_predict_layers=0,
+    dspark_target_layer_ids=[],
+)
+
 V4_FLASH: dict[str, Any] = dict(
     model_type="deepseek_v4",
     eos_token_id=1,
@@ -137,12 +157,22 @@ GPT_OSS_20B: dict[str, Any] = dict(
     num_experts_per_tok=4,
 )
 
+GPT_OSS_120B = GPT_OSS_20B | dict(
+    num_hidden_layers=36,
+    layer_types=["sliding_attention", "full_attention"] * 18,
+    num_local_experts=128,
+)
+
 GEOMETRIES = {
     "flash": FLASH,
     "flash-384": FULL_WIDTH,
     "flash-engram": LARGE_TABLES,
+    "flash-144": HOST_EXPERTS,
+    "flash-disk": DISK_TABLES,
     "v4-flash": V4_FLASH,
+    "v4-flash-256": V4_FLASH | dict(n_routed_experts=256),
     "gpt-oss-20b": GPT_OSS_20B,
+    "gpt-oss-120b": GPT_OSS_120B,
 }
 
 

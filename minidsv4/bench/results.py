@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from minidsv4.errors import StartupError
 
@@ -20,6 +21,10 @@ class Measurement:
     figures: dict[str, float | None]  # the case's other numbers
 
 
+def describe_options(options: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in options.items())
+
+
 def report(name: str, seconds: float, floor: float | None = None, note: str = "") -> None:
     ratio = f"{floor * 1e3:8.2f} ms floor {seconds / floor:5.2f}×" if floor else ""
     print(f"{name:<48}{seconds * 1e3:10.2f} ms  {ratio:<25} {note}".rstrip(), flush=True)
@@ -32,6 +37,9 @@ class Results:
     model: str
     path: Path | None = None
     device: str | None = None  # unknown for a server at a URL
+    options: dict[str, Any] = field(default_factory=dict)  # that the flags give every engine
+    link_bytes_per_second: float | None = None  # from host memory, if a floor needs it
+    peak_gpu_bytes: int | None = None  # under `--gpu-memory`
     measurements: list[Measurement] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # the cause, by case or load
 

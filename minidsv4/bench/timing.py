@@ -31,25 +31,35 @@ class Timer:
         return self.rng.choices(range(self.vocab_size), k=length)
 
     def once(self, batch_size: int, length: int, num_output_tokens: int) -> float:
-        prompts = [self.prompt(length) for _ in range(batch_size)]
-        start = time.perf_counter()
-        self.generate(prompts, num_output_tokens)
-        return time.perf_counter() - start
+        return self._seconds([self.prompt(length) for _ in range(batch_size)], num_output_tokens)
 
     def prefill(self, length: int) -> float:
         self.once(1, length, 1)
         return statistics.median(self.once(1, length, 1) for _ in range(self.repeats))
 
+    def cached_decode(self, length: int, num_steps: int) -> float:
+        """At batch 1. All runs have one prompt, so with a prefix cache it is prefilled once."""
+        prompts = [self.prompt(length)]
+        self.generate(prompts, FEW_OUTPUT_TOKENS)
+        return self._step_seconds(functools.partial(self._seconds, prompts), num_steps)
+
     def decode(
         self, batch_size: int, length: int = SHORT_CONTEXT, num_steps: int = FULL_SIZES.timed_steps
     ) -> float:
-        # A long prefill varies by more than a few steps take, so more steps are timed after one.
-        num_steps *= 1 + length // 16384
         self.once(batch_size, length, FEW_OUTPUT_TOKENS)
+        return self._step_seconds(functools.partial(self.once, batch_size, length), num_steps)
+
+    def _seconds(self, prompts: list[list[int]], num_output_tokens: int) -> float:
+        start = time.perf_counter()
+        self.generate(prompts, num_output_tokens)
+        return time.perf_counter() - start
+
+    def _step_seconds(self, run: Callable[[int], float], num_steps: int) -> float:
+        """`run` takes an output length, and returns its seconds."""
         differences = []
         for _ in range(self.repeats):
-            short_run = self.once(batch_size, length, FEW_OUTPUT_TOKENS)
-            long_run = self.once(batch_size, length, FEW_OUTPUT_TOKENS + num_steps)
+            short_run = run(FEW_OUTPUT_TOKENS)
+            long_run = run(FEW_OUTPUT_TOKENS + num_steps)
             differences.append(long_run - short_run)
         return statistics.median(differences) / num_steps
 

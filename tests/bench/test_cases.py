@@ -85,6 +85,12 @@ def test_the_cases_send_what_they_name_to_one_engine(bench, requests):
     assert not engine.busy
 
     requests.clear()
+    bench.decode_seconds[1] = 1.0  # as if `decode` had run
+    bench.context()
+    assert [request.params.max_tokens for request in requests] == [8, 8, 12]
+    assert len({tuple(request.prompt) for request in requests}) == 1
+
+    requests.clear()
     bench.choices()
     assert [request.params.n for request in requests] == [1] * 2 + [4] * 8
     assert len({tuple(request.prompt) for request in requests}) == 4

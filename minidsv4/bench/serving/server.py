@@ -8,21 +8,23 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from minidsv4.bench.client import Client, ServerError
+from minidsv4.bench.geometry import BENCH_OPTIONS
 from minidsv4.errors import StartupError
 
 HOST = "127.0.0.1"
 
 
 @contextlib.contextmanager
-def running_server(model: str, backend: str) -> Iterator[Client]:
-    """With random weights and otherwise the default options, until the block ends."""
+def running_server(model: str, options: dict[str, Any]) -> Iterator[Client]:
+    """With random weights and these engine `options`, until the block ends."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     command = [
         *[sys.executable, "-m", "minidsv4", "serve", f"--model={model}"],
-        *["--load-format=dummy", "--speculative=off", f"--attention-backend={backend}"],
+        *[_flag(name, value) for name, value in (BENCH_OPTIONS | options).items()],
         *[f"--host={HOST}", f"--port={port}", "--no-access-log", "--shutdown-timeout=0"],
     ]
     environment = {name: value for name, value in os.environ.items() if name != "MINIDSV4_API_KEY"}
@@ -37,6 +39,11 @@ def running_server(model: str, backend: str) -> Iterator[Client]:
                 process.wait()  # After an interrupt, `Popen` itself would not wait.
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
+
+
+def _flag(name: str, value: Any) -> str:
+    flag = "--" + name.replace("_", "-")
+    return flag if value is True else f"{flag}={value}"
 
 
 def _wait_for_model(url: str, process: subprocess.Popen[bytes]) -> Client:

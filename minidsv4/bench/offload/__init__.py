@@ -1,0 +1,1 @@
+"""The benchmark of weights outside the GPU: experts in host memory, and Engram's tables on disk."""
