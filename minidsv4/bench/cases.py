@@ -84,13 +84,13 @@ class Bench:
             shown = {name: value for name, value in options.items() if name != "routing_trace"}
             note = describe_options(shown)
             self.results.add("startup", "start-up, to the first token", seconds, note=note)
+            gc.collect()  # Or start-up's garbage would bring on a full collection in a timed run.
         return self.llm, local_timer(self.llm, self.repeats)
 
     def close(self) -> None:
         if self.llm:
             self.llm.close()
             self.llm = None
-            gc.collect()  # The next engine needs this one's memory.
         torch.cuda.empty_cache()
 
     def decode(self) -> None:

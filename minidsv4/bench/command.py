@@ -5,7 +5,6 @@ The cases are imported only when they run, since every other command also builds
 
 import argparse
 import contextlib
-import functools
 import importlib.util
 import logging
 import math
@@ -34,10 +33,12 @@ ENGINE_CASES = [
     *["million", "curve", "resume", "throughput", "off", "dspark", "eager"],
 ]
 OFFLOAD_CASES = ["offload", "offload_batch", "offload_prefill", "offload_http"]
-CASES = [*ENGINE_CASES, *OFFLOAD_CASES, "engram_disk", "serving"]
+ENGRAM_CASES = ["engram_host", "engram_disk"]
+CASES = [*ENGINE_CASES, *OFFLOAD_CASES, *ENGRAM_CASES, "serving"]
 # `all` leaves out a part of `long`, and the cases that need a model or a memory of their own size.
-NAMED_ONLY_CASES = ["context", *OFFLOAD_CASES, "engram_disk"]
+NAMED_ONLY_CASES = ["context", *OFFLOAD_CASES, *ENGRAM_CASES]
 SERVER_CASES = ["offload_http", "serving"]
+CASES_WITH_CEILINGS = ["decode", "prefill", "dspark", "offload_prefill"]
 DEFAULT_CASES = ["decode", "prefill", "off"]
 # A trace is held in memory, and each of its conversations has a thread.
 MAX_LOAD = 1000
@@ -244,23 +245,23 @@ def _time_engine(
     """`folder` is for temporary files."""
     from minidsv4.bench.cases import Bench
     from minidsv4.bench.offload.cases import OffloadBench
-    from minidsv4.bench.offload.engram_disk import measure_engram_disk
+    from minidsv4.bench.offload.engram import EngramBench
     from minidsv4.bench.offload.memory import GpuMemoryLimit
 
     memory_limit = GpuMemoryLimit(args.gpu_memory) if args.gpu_memory else None
     if memory_limit:
         results.options["gpu_memory_utilization"] = memory_limit.gpu_memory_utilization
     sizes = SMALL_SIZES if args.small else FULL_SIZES
-    bench = Bench(model, sizes, results, args.repeats, results.options, not args.no_floors)
-    measures = {case: getattr(bench, case) for case in ENGINE_CASES}
-    measures["engram_disk"] = functools.partial(measure_engram_disk, bench)
+    with_floors = not args.no_floors and any(case in CASES_WITH_CEILINGS for case in cases)
+    bench = Bench(model, sizes, results, args.repeats, results.options, with_floors)
+    owners: dict[str, object] = dict.fromkeys(ENGINE_CASES, bench)
+    owners |= dict.fromkeys(ENGRAM_CASES, EngramBench(bench))
     if set(cases) & set(OFFLOAD_CASES):
-        offload_bench = OffloadBench(bench, folder)
-        measures |= {case: getattr(offload_bench, case) for case in OFFLOAD_CASES}
+        owners |= dict.fromkeys(OFFLOAD_CASES, OffloadBench(bench, folder))
 
     with contextlib.closing(bench):
         for case in cases:
-            _run_case(case, measures[case], results)
+            _run_case(case, getattr(owners[case], case), results)
         if memory_limit:
             memory_limit.report_peak(results)
 

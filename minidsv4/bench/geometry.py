@@ -81,21 +81,11 @@ FULL_WIDTH = FLASH | dict(
 # Engram tables of 33 GiB, which go to host memory.
 LARGE_TABLES = FLASH | dict(engram_vocab_size=2_800_000, engram_num_embeddings=[67204742, 67213416])
 
-# Experts of 101 GiB, which leave a fifth of a host with 125 GiB free.
-HOST_EXPERTS = FLASH | dict(n_routed_experts=144)
+# Experts of 112 GiB: as many as the engine keeps in a host of 125 GiB without swapping them.
+HOST_EXPERTS = FLASH | dict(n_routed_experts=160)
 
-# Engram tables of 4 GiB, which are quickly written to a disk, and the layers up to the second one.
-DISK_TABLES = FLASH | dict(
-    engram_vocab_size=340_000,
-    engram_num_embeddings=[8163004, 8170890],
-    num_hidden_layers=16,
-    compress_ratios=[0] * 2 + [2] * 12 + [1] * 2,
-    kv_source_layer_ids=[2, 8, 14],
-    index_source_layer_ids=[2, 8, 14],
-    candidate_source_layer_id=14,
-    num_nextn_predict_layers=0,
-    dspark_target_layer_ids=[],
-)
+# Engram tables of 4 GiB, which are quickly written to a disk.
+DISK_TABLES = FLASH | dict(engram_vocab_size=340_000, engram_num_embeddings=[8163004, 8170890])
 
 V4_FLASH: dict[str, Any] = dict(
     model_type="deepseek_v4",
@@ -167,7 +157,7 @@ GEOMETRIES = {
     "flash": FLASH,
     "flash-384": FULL_WIDTH,
     "flash-engram": LARGE_TABLES,
-    "flash-144": HOST_EXPERTS,
+    "flash-160": HOST_EXPERTS,
     "flash-disk": DISK_TABLES,
     "v4-flash": V4_FLASH,
     "v4-flash-256": V4_FLASH | dict(n_routed_experts=256),

@@ -86,7 +86,7 @@ FULL_SIZES = Sizes(
             batch_size=8, constant=Steps(4, 16), synthetic=Steps(8, 12), uniform=Steps(2, 6)
         ),
         prefills=(8192, 32 * 1024),
-        steps_before_prefills=Steps(64, 32),
+        steps_before_prefills=Steps(48, 16),
         steps_after_prefills=8,
         trace_positions=1024,
         engram_batch_sizes=(1, 16),

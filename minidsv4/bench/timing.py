@@ -40,6 +40,7 @@ class Timer:
     def cached_decode(self, length: int, num_steps: int) -> float:
         """At batch 1. All runs have one prompt, so with a prefix cache it is prefilled once."""
         prompts = [self.prompt(length)]
+        self.generate(prompts, 1)
         self.generate(prompts, FEW_OUTPUT_TOKENS)
         return self._step_seconds(functools.partial(self._seconds, prompts), num_steps)
 

@@ -87,7 +87,7 @@ def test_the_cases_send_what_they_name_to_one_engine(bench, requests):
     requests.clear()
     bench.decode_seconds[1] = 1.0  # as if `decode` had run
     bench.context()
-    assert [request.params.max_tokens for request in requests] == [8, 8, 12]
+    assert [request.params.max_tokens for request in requests] == [1, 8, 8, 12]
     assert len({tuple(request.prompt) for request in requests}) == 1
 
     requests.clear()

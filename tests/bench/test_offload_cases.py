@@ -145,10 +145,10 @@ def test_a_server_follows_the_routings_and_reports_its_cache(tmp_path):
 def test_engram_is_timed_on_disk_even_if_the_case_before_it_fails(tmp_path):
     path = tmp_path / "results.json"
     with pytest.raises(SystemExit, match="these cases failed: offload"):
-        run_cases(path, "--cases", "offload", "engram_disk")
+        run_cases(path, "--cases", "offload", "engram_host", "engram_disk")
     results = json.loads(path.read_text())
     assert "every expert is resident" in results["failures"]["offload"]
-    points = [point for point in results["measurements"] if point["case"] == "engram_disk"]
+    points = [point for point in results["measurements"] if point["case"] != "startup"]
     host, _, warm, *_ = points
     assert warm["figures"] == {"extra_seconds": warm["seconds"] - host["seconds"]}
     # A file system in memory cannot be made cold, and the case must then say so.

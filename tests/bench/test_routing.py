@@ -18,7 +18,7 @@ CHOICES_OF_THE_MOST_USED = {10: 51, 25: 73, 50: 92}
 NUM_LAYERS = 6
 WARM_UP_TOKENS = 180
 # Experts and topk of V4.1, V4, V4.1 as the benchmark's host holds it, and gpt-oss-120b.
-SIZES = [(384, 6), (256, 6), (144, 6), (128, 4)]
+SIZES = [(384, 6), (256, 6), (160, 6), (128, 4)]
 
 
 @functools.cache
@@ -60,7 +60,7 @@ def test_the_synthetic_routing_hits_as_published(num_experts, topk):
 
     published = dict(zip(CACHED_SHARES, FIXED_SET_HITS, strict=True)) | CHOICES_OF_THE_MOST_USED
     shares = {share: choices_of_the_most_used(trace, num_experts, share) for share in published}
-    assert shares == pytest.approx(published, abs=4)
+    assert shares == pytest.approx(published, abs=3)
 
 
 def test_six_tokens_of_the_released_width_are_as_local_as_published():

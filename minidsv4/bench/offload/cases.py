@@ -29,9 +29,7 @@ from minidsv4.bench.timing import Timer
 from minidsv4.engine.engine import Engine
 from minidsv4.model.deepseek_v41 import DeepseekV41
 
-STEPS_IN_FLIGHT = 1
 STEPS_DURING_A_SCRAPE = 8  # at most, that a server runs until it has answered for its metrics
-BACKGROUND_SEED = 1  # The phases have seed 0.
 
 
 class OffloadBench:
@@ -45,14 +43,13 @@ class OffloadBench:
         router = layers[0].router
         self.shape = RoutingShape(len(layers), len(router.gate), router.topk)
 
-        # The trace outside the phases, and so that of their prompts.
-        uniform = UniformRouting(self.shape, num_requests=1, seed=BACKGROUND_SEED)
-        one_request = uniform.take(self.sizes.trace_positions)
-        self.background = one_request.repeat(self.sizes.batched.batch_size, 0)
+        # The trace outside the phases. Their prompts are not timed, so they need not miss.
+        constant = ConstantRouting(self.shape, self.sizes.batched.batch_size)
+        self.background = constant.take(self.sizes.trace_positions)
         self.trace_path = folder / "routing.npy"
 
         self.link_speed: float | None = None  # bytes a second
-        if bench.ceilings:
+        if torch.cuda.is_available():
             self.link_speed = floors.measure_link_speed()
             self.results.link_bytes_per_second = self.link_speed
             print(f"pinned host memory to the GPU: {self.link_speed / 1e9:.1f} GB/s", flush=True)
@@ -116,7 +113,9 @@ class OffloadBench:
             print(
                 f"{cache.num_slots:,} of {self.shape.total_experts:,} experts are cached "
                 f"({cache.num_slots / self.shape.total_experts:.1%}), "
-                f"of {cache.expert_bytes / 1e6:.1f} MB each",
+                f"of {cache.expert_bytes / 1e6:.1f} MB each; "
+                f"the host holds {'the others' if cache.layout.swaps else 'all'}; "
+                f"chunks have up to {llm.engine.scheduler.max_rows:,} rows",
                 flush=True,
             )
         return llm.engine, timer
@@ -139,7 +138,7 @@ class OffloadBench:
 
     def _run(self, phases: list[Phase]) -> list[PhaseResult]:
         engine, timer = self._start()
-        decode = PhasedDecode(self.bench.sizes.short_context, phases, STEPS_IN_FLIGHT)
+        decode = PhasedDecode(self.bench.sizes.short_context, phases)
         self._set_trace(decode.trace(self.background))
         batch_size = phases[0].routing.num_requests
         with Driver(engine) as driver:
@@ -220,8 +219,7 @@ class OffloadBench:
 
 
 def _engine_counts(engine: Engine) -> CacheCounts:
-    assert engine.expert_cache
-    stats = engine.expert_cache.stats()
+    stats = engine.expert_stats
     return CacheCounts(engine.counters.steps, stats.hits, stats.misses, stats.bytes_moved)
 
 

@@ -44,9 +44,9 @@ class PhaseResult:
 class PhasedDecode:
     prompt_length: int
     phases: list[Phase]
-    # The engine runs ahead of the tokens that have arrived. So each routing goes on for this many
-    # steps after its timed ones, and the counts that are read then hold none of the next phase's.
-    num_extra_steps: int
+    # A server runs on while it is asked for its counts. So each routing goes on for this many steps
+    # after its timed ones, and the counts hold none of the next phase's.
+    num_extra_steps: int = 0
 
     @property
     def num_output_tokens(self) -> int:

@@ -11,16 +11,17 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from minidsv4.offload.locality import LRU_HIT_RATES
+
 ExpertIds = NDArray[np.int32]
 
-# From published traces of the released V4.1-Flash, not measured here: the hit rate of a cache that
-# evicts the least recently used expert, by the share of the experts that it holds.
-LRU_HIT_RATES = {0.07: 0.59, 0.13: 0.72, 0.20: 0.81, 0.26: 0.86, 0.33: 0.89, 0.39: 0.92, 0.52: 0.95}
-# The rest is fitted to the other figures of those traces. With these further points on the curve,
-# six consecutive tokens touch as many experts as there.
+# These are fitted to the other figures of the traces that `LRU_HIT_RATES` comes from. With two more
+# points on that curve, six consecutive tokens touch as many experts as there.
 FITTED_HIT_RATES = {0.025: 0.40, 0.05: 0.56}
-# This standard deviation of the log popularity gives the most used experts their share of choices.
-POPULARITY_SPREADS = {128: 0.8, 384: 0.6}  # by the number of experts
+# The log popularity is spread · z + skew · z² for a normal z, which gives the most used experts
+# their share of the choices.
+POPULARITY_SPREADS = {128: 0.64, 384: 0.48}  # by the number of experts
+POPULARITY_SKEW = 0.06
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,8 @@ class SyntheticRouting(Routing):
         self._band_sizes = np.diff(depths)
         self._band_probabilities = np.diff(hit_rates)
 
-        spread = np.interp(num_experts, list(POPULARITY_SPREADS), list(POPULARITY_SPREADS.values()))
-        normal = NormalDist(0, spread)
-        quantiles = [normal.inv_cdf((rank + 0.5) / num_experts) for rank in range(num_experts)]
-        popularity = self.rng.permuted(np.exp([[quantiles] * shape.num_layers]), axis=-1)
+        by_layer = np.tile(_popularities(num_experts), (1, shape.num_layers, 1))
+        popularity = self.rng.permuted(by_layer, axis=-1)
         self._popularity = popularity.repeat(num_requests, 0)  # [requests, layers, experts]
         # The time since an expert's last use, had it been chosen by popularity alone.
         ages = self.rng.exponential(1 / self._popularity)
@@ -118,3 +117,10 @@ class SyntheticRouting(Routing):
         totals = cumulative[..., -1:]
         thresholds = self.rng.random(totals.shape) * totals
         return (cumulative > thresholds).argmax(-1, keepdims=True)
+
+
+def _popularities(num_experts: int) -> NDArray[np.float64]:
+    spread = np.interp(num_experts, list(POPULARITY_SPREADS), list(POPULARITY_SPREADS.values()))
+    z = np.array([NormalDist().inv_cdf((rank + 0.5) / num_experts) for rank in range(num_experts)])
+    popularities: NDArray[np.float64] = np.exp(spread * z + POPULARITY_SKEW * z**2)
+    return popularities
