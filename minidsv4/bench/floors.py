@@ -11,7 +11,7 @@ from torch import Tensor
 
 from minidsv4.batch import Batch
 from minidsv4.engine.runner import ModelRunner
-from minidsv4.kernels.host_memory import pinned_bytes
+from minidsv4.kernels.host_memory import host_tensor
 from minidsv4.model.deepseek_v41 import DeepseekV41
 from minidsv4.model.footprint import dense_bytes, dense_weights, find_all
 from minidsv4.model.layers.moe import MoE
@@ -53,7 +53,7 @@ def measure_ceilings() -> Ceilings:
 
 def measure_link_speed() -> float:
     """Bytes a second from pinned host memory to the GPU."""
-    source = pinned_bytes(1, 1 << 29)
+    source = host_tensor(1, 1 << 29, torch.uint8, torch.device("cuda"))
     target = torch.empty_like(source, device="cuda")
     return source.nbytes / _median_seconds(lambda: target.copy_(source, non_blocking=True))
 

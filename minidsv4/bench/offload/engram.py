@@ -87,7 +87,7 @@ class EngramBench:
             last = timelines[-1]
             driver.wait_for_tokens(last, SETTLING_TOKENS)
             prepare()
-            driver.step()  # The step in flight has ended meanwhile, so the clock waits for the next.
+            driver.step()  # The step in flight may have ended meanwhile.
             start_time = time.perf_counter()
             driver.wait_for_tokens(last, len(last.token_ids) + num_steps)
             return (time.perf_counter() - start_time) / num_steps

@@ -20,7 +20,7 @@ ExpertIds = NDArray[np.int32]
 FITTED_HIT_RATES = {0.025: 0.40, 0.05: 0.56}
 # The log popularity is spread · z + skew · z² for a normal z, which gives the most used experts
 # their share of the choices.
-POPULARITY_SPREADS = {128: 0.64, 384: 0.48}  # by the number of experts
+POPULARITY_SPREADS = {128: 0.64, 384: 0.43}  # by the number of experts
 POPULARITY_SKEW = 0.06
 
 
