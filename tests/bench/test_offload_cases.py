@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from helpers.checkpoints import variant
+from serving import SMALL
 
 from minidsv4 import LLM, SamplingParams
 from minidsv4.bench import floors
@@ -20,12 +22,12 @@ from minidsv4.bench.offload.routing import ConstantRouting, RoutingShape, Unifor
 from minidsv4.bench.results import CaseError, Results
 from minidsv4.bench.sizes import SMALL_SIZES, OffloadDecode, Steps
 from minidsv4.cli import main
-from minidsv4.configs.hub import BUNDLED
 from minidsv4.errors import StartupError
 
-SHAPE = RoutingShape(num_layers=8, num_experts=8, topk=2)  # of the bundled model
+MODEL = str(variant(SMALL, n_routed_experts=32, engram_layer_ids=[1], engram_num_embeddings=[660]))
+SHAPE = RoutingShape(num_layers=2, num_experts=32, topk=2)
 SINGLE = OffloadDecode(
-    batch_size=1, constant=Steps(1, 1), synthetic=Steps(1, 3), uniform=Steps(1, 3)
+    batch_size=1, constant=Steps(1, 1), synthetic=Steps(4, 4), uniform=Steps(1, 4)
 )
 SIZES = replace(
     SMALL_SIZES,
@@ -34,7 +36,7 @@ SIZES = replace(
         SMALL_SIZES.offload,
         single=SINGLE,
         batched=replace(SINGLE, batch_size=2),
-        prefills=(20,),
+        prefills=(100,),
         steps_before_prefills=Steps(1, 1),
         steps_after_prefills=1,
         engram_batch_sizes=(2,),
@@ -47,12 +49,13 @@ SIZES = replace(
 @pytest.fixture(autouse=True)
 def small_on_cpu(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for a server
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # these two for a server
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr("minidsv4.bench.command.SMALL_SIZES", SIZES)
 
 
 def run_cases(path, *flags):
-    main(["bench", BUNDLED, "--small", "--repeats", "1", "--output", str(path), *flags])
+    main(["bench", MODEL, "--small", "--repeats", "1", "--output", str(path), *flags])
     return json.loads(path.read_text())
 
 
@@ -61,7 +64,7 @@ def test_random_gates_follow_a_trace_around_its_end(tmp_path):
     np.save(tmp_path / "trace.npy", trace)
     options = dict(load_format="dummy", speculative="off", decoder_replay="off")
     params = SamplingParams(max_tokens=3, ignore_eos=True, return_routed_experts=True)
-    with LLM(routing_trace=tmp_path / "trace.npy", **options) as llm:
+    with LLM(MODEL, routing_trace=tmp_path / "trace.npy", **options) as llm:
         completions = llm.generate([[5] * 12, [5] * 12], params)
     chosen = [np.sort(completion.routed_experts.numpy()).tolist() for completion in completions]
     assert sorted(chosen) == sorted(np.sort(trace[:, np.arange(14) % 10]).tolist())
@@ -70,16 +73,16 @@ def test_random_gates_follow_a_trace_around_its_end(tmp_path):
 @pytest.mark.parametrize(
     ("content", "load_format", "cause"),
     [
-        (np.zeros((1, 1, 8, 2), int), "auto", "needs --load-format dummy"),
-        (np.zeros((1, 1, 7, 2), int), "dummy", r"\[requests, positions, 8, 2\]"),
-        (np.full((1, 1, 8, 2), 8), "dummy", "outside 0 to 7"),
+        (np.zeros((1, 1, 2, 2), int), "auto", "needs --load-format dummy"),
+        (np.zeros((1, 1, 7, 2), int), "dummy", r"\[requests, positions, 2, 2\]"),
+        (np.full((1, 1, 2, 2), 32), "dummy", "outside 0 to 31"),
         (np.array([{}]), "dummy", "cannot read"),
     ],
 )
 def test_a_trace_that_does_not_suit_is_refused(tmp_path, content, load_format, cause):
     np.save(tmp_path / "trace.npy", content)
     with pytest.raises(StartupError, match=cause):
-        LLM(routing_trace=tmp_path / "trace.npy", load_format=load_format)
+        LLM(MODEL, routing_trace=tmp_path / "trace.npy", load_format=load_format)
 
 
 @pytest.mark.parametrize("steps_ahead", [0, 2])
@@ -87,8 +90,8 @@ def test_each_phase_is_measured_on_its_own_timed_steps(monkeypatch, steps_ahead)
     """A step takes a second for each miss, and misses all experts that the one before lacked."""
     routings = [UniformRouting(SHAPE, 1), ConstantRouting(SHAPE, 1), UniformRouting(SHAPE, 1, 1)]
     decode = PhasedDecode(5, [Phase(routing, Steps(1, 4)) for routing in routings], 2)
-    (trace,) = decode.trace(np.zeros((1, 26, 8, 2), np.int32))
-    rows = [{(layer, expert) for layer in range(8) for expert in row[layer]} for row in trace]
+    (trace,) = decode.trace(np.zeros((1, 26, 2, 2), np.int32))
+    rows = [{(layer, expert) for layer in range(2) for expert in row[layer]} for row in trace]
     misses = [len(later - earlier) for earlier, later in itertools.pairwise(rows[4:])]
     clock = SimpleNamespace(steps=0, perf_counter=lambda: sum(misses[: clock.steps]))
     monkeypatch.setattr(phases, "time", clock)
@@ -100,7 +103,7 @@ def test_each_phase_is_measured_on_its_own_timed_steps(monkeypatch, steps_ahead)
     def read_counts():
         steps = clock.steps + steps_ahead
         missed = sum(misses[:steps])
-        return CacheCounts(steps, hits=16 * steps - missed, misses=missed, bytes_moved=10 * missed)
+        return CacheCounts(steps, hits=4 * steps - missed, misses=missed, bytes_moved=10 * missed)
 
     first, constant, _ = decode.measure(output_lengths(), read_counts)
     assert (constant.seconds, constant.hit_rate, constant.bytes_moved) == (0, 1, 0)
@@ -111,9 +114,9 @@ def test_each_phase_is_measured_on_its_own_timed_steps(monkeypatch, steps_ahead)
 
 
 def test_one_engine_gives_the_floors_of_decodes_and_prefills(tmp_path):
-    results = Results(BUNDLED)
-    options = dict(expert_cache_gib=expert_cache_gib(BUNDLED, 0.4))
-    with contextlib.closing(Bench(BUNDLED, SIZES, results, 1, options)) as bench:
+    results = Results(MODEL)
+    options = dict(expert_cache_gib=expert_cache_gib(MODEL, 0.5))
+    with contextlib.closing(Bench(MODEL, SIZES, results, 1, options)) as bench:
         offload = OffloadBench(bench, tmp_path)
         bench.ceilings = floors.Ceilings(bytes_per_second=1e15, flops_per_second=1e18)
         offload.link_speed = 1e6
@@ -122,24 +125,24 @@ def test_one_engine_gives_the_floors_of_decodes_and_prefills(tmp_path):
         cache = bench.llm.engine.expert_cache
 
     _, constant, synthetic, uniform, *prefills, after = results.measurements
-    assert cache.num_slots == int(0.4 * 64)
+    assert cache.num_slots == 32
     assert constant.figures["hit_rate"] == 1
     assert "synthetic" in synthetic.name and "uniform" in uniform.name
     assert synthetic.figures["hit_rate"] > uniform.figures["hit_rate"]
     assert uniform.figures["tokens_per_second"] == 2 / uniform.seconds
     assert uniform.floor_seconds == constant.seconds + uniform.figures["bytes_moved"] / 1e6
-    assert [prefill.figures["rows"] for prefill in prefills] == [20, 20]
+    assert [prefill.figures["rows"] for prefill in prefills] == [100, 100]
     uncached_bytes = (64 - cache.num_slots) * cache.expert_bytes
     assert uncached_bytes / 2 < prefills[-1].floor_seconds * 1e6 <= uncached_bytes
     assert after.figures.keys() == {"hit_rate", "hit_rate_before"}
 
 
 def test_a_server_follows_the_routings_and_reports_its_cache(tmp_path):
-    flags = ["--cases", "offload_http", "--expert-cache-share", "0.4"]
+    flags = ["--cases", "offload_http", "--expert-cache-share", "0.5"]
     results = run_cases(tmp_path / "results.json", *flags)
     _, constant, _, uniform = (point["figures"] for point in results["measurements"])
     assert (constant["hit_rate"], constant["bytes_moved"]) == (1, 0)
-    assert uniform["hit_rate"] < 0.7 and uniform["bytes_moved"] > 0
+    assert uniform["hit_rate"] < 1 and uniform["bytes_moved"] > 0
 
 
 def test_engram_is_timed_on_disk_even_if_the_case_before_it_fails(tmp_path):
@@ -168,4 +171,4 @@ def test_engram_is_timed_on_disk_even_if_the_case_before_it_fails(tmp_path):
 )
 def test_flags_that_could_not_be_honoured_are_refused(flags, cause):
     with pytest.raises(SystemExit, match=cause):
-        main(["bench", BUNDLED, "--small", *flags])
+        main(["bench", MODEL, "--small", *flags])

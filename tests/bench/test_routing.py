@@ -27,23 +27,26 @@ def synthetic_trace(num_experts, topk):
     return trace
 
 
-def lru_hits(trace, num_experts, share, tokens_per_step=1):
+def lru_hits(trace, num_experts, shares, tokens_per_step=1):
     """In per cent. All layers share the cache, and a layer looks up a step's experts at once."""
-    cache = OrderedDict()
-    num_slots = round(share / 100 * num_experts * NUM_LAYERS)
-    found = []
-    for start in range(0, len(trace), tokens_per_step):
-        for layer in range(NUM_LAYERS):
-            experts = set(trace[start : start + tokens_per_step, layer].ravel().tolist())
-            keys = [(layer, expert) for expert in experts]
-            if start >= WARM_UP_TOKENS:
-                found += [key in cache for key in keys]
-            for key in keys:
+    keys = trace + num_experts * np.arange(NUM_LAYERS)[:, None]
+    steps = keys.reshape(-1, tokens_per_step, *keys.shape[1:]).swapaxes(1, 2)
+    lookups = [set(lookup) for lookup in steps.reshape(len(steps) * NUM_LAYERS, -1).tolist()]
+    num_warm_up = WARM_UP_TOKENS // tokens_per_step * NUM_LAYERS
+    hits = []
+    for share in shares:
+        cache = OrderedDict()
+        num_slots = round(share / 100 * num_experts * NUM_LAYERS)
+        found = []
+        for lookup in lookups:
+            found.append(len(cache.keys() & lookup))
+            for key in lookup:
                 cache[key] = None
                 cache.move_to_end(key)
             while len(cache) > num_slots:
                 cache.popitem(last=False)
-    return 100 * np.mean(found)
+        hits.append(100 * sum(found[num_warm_up:]) / sum(map(len, lookups[num_warm_up:])))
+    return hits
 
 
 def choices_of_the_most_used(trace, num_experts, share):
@@ -55,8 +58,7 @@ def choices_of_the_most_used(trace, num_experts, share):
 @pytest.mark.parametrize(("num_experts", "topk"), SIZES)
 def test_the_synthetic_routing_hits_as_published(num_experts, topk):
     trace = synthetic_trace(num_experts, topk)
-    hits = [lru_hits(trace, num_experts, share) for share in CACHED_SHARES]
-    assert hits == pytest.approx(LRU_HITS, abs=3)
+    assert lru_hits(trace, num_experts, CACHED_SHARES) == pytest.approx(LRU_HITS, abs=3)
 
     published = dict(zip(CACHED_SHARES, FIXED_SET_HITS, strict=True)) | CHOICES_OF_THE_MOST_USED
     shares = {share: choices_of_the_most_used(trace, num_experts, share) for share in published}
@@ -65,15 +67,15 @@ def test_the_synthetic_routing_hits_as_published(num_experts, topk):
 
 def test_six_tokens_of_the_released_width_are_as_local_as_published():
     trace = synthetic_trace(384, 6)
-    hits = [lru_hits(trace, 384, share, tokens_per_step=6) for share in CACHED_SHARES]
+    hits = lru_hits(trace, 384, CACHED_SHARES, tokens_per_step=6)
     assert hits == pytest.approx(SIX_TOKEN_LRU_HITS, abs=3)
     blocks = trace.swapaxes(0, 1).reshape(-1, 6 * 6)
     assert np.mean([len(set(block)) for block in blocks.tolist()]) == pytest.approx(22, abs=1)
 
 
 def test_the_uniform_routing_hits_as_often_as_the_share_cached():
-    (trace,) = UniformRouting(RoutingShape(NUM_LAYERS, 144, 6), 1).take(600)
-    assert lru_hits(trace, 144, share=22) == pytest.approx(22, abs=2)
+    (trace,) = UniformRouting(RoutingShape(NUM_LAYERS, 160, 6), 1).take(600)
+    assert lru_hits(trace, 160, [22]) == pytest.approx([22], abs=2)
 
 
 @pytest.mark.parametrize("routing_class", [SyntheticRouting, UniformRouting])
