@@ -110,7 +110,7 @@ def test_sparse_mla_at_the_bundled_models_shapes(dtype):
     check_sparse_mla(dtype, 4, 64, 16, 24, V41_FORMATS)
 
 
-# (first position, rows) of each request. Contexts end in every split's first, second and third turn.
+# (first position, rows) of each request. Contexts end in a split's first, second and third turn.
 SPANS = [(0, 4500), (7000, 3500), (20_000, 172), *((300 * index, 1) for index in range(20))]
 MAX_SEQ_LEN = 20_172
 

@@ -75,6 +75,7 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
     n = out_features // num_groups
     row_bytes = weight.data.shape[-1] * weight.data.element_size()
 
+    route_args: tuple[Tensor | None, ...] = None, None, None
     if gemm.routing:
         routes = gemm.routing.routes
         num_matrices, m = routes.pairs.shape
@@ -91,7 +92,6 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
         max_tiles = num_groups
         row_scales = weight.scale
         scale_copy_bytes = 0
-        route_args = None, None, None
         routes_ready_at_launch = True
 
     kernel = runtime.load_kernel(
