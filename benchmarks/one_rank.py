@@ -32,18 +32,27 @@ SHORT_PREFILL = 1024
 
 
 class LoneRank(TensorParallelGroup):
+    def all_reduce(self, x: Tensor) -> Tensor:
+        dist.all_reduce(x, group=self.device_group)
+        return x
+
     def all_gather_columns(self, x: Tensor) -> Tensor:
         return x.repeat(1, self.world_size)
 
 
 @contextlib.contextmanager
-def lone_rank_engine() -> Iterator[Engine]:
+def lone_rank_engine(batch_invariant: bool = False) -> Iterator[Engine]:
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     with tempfile.TemporaryDirectory() as folder:
         model = write_config(
             "flash", Path(folder), n_routed_experts=384, dspark_n_routed_experts=128
         )
-        options = EngineOptions(model=model, load_format="dummy", tensor_parallel_size=8)
+        options = EngineOptions(
+            model=model,
+            load_format="dummy",
+            tensor_parallel_size=8,
+            batch_invariant=batch_invariant,
+        )
         engine = Engine(options, tp=LoneRank(7, 8, dist.group.WORLD))
         engine.scheduler.budget = None  # random proposals are never accepted
         yield engine
@@ -80,10 +89,12 @@ def report_memory(engine: Engine) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, metavar="FILE", help="also write the times as JSON")
-    results = Results("flash, one rank of eight", parser.parse_args().output)
+    parser.add_argument("--batch-invariant", action="store_true")
+    args = parser.parse_args()
+    results = Results("flash, one rank of eight", args.output)
     results.save()
     start_time = time.perf_counter()
-    with lone_rank_engine() as engine:
+    with lone_rank_engine(args.batch_invariant) as engine:
         results.add("startup", "start-up", time.perf_counter() - start_time)
         report_times(engine, results)
         report_memory(engine)

@@ -28,12 +28,25 @@ class Routing:
 class Gemm:
     """activation(x · weightᵀ + bias)."""
 
-    x: Tensor  # [rows, groups, in]; with routing, a row for each pair or for each routed row
+    x: Tensor  # [rows, in] or [rows, groups, in]; with routing, the routed rows or their pairs
     weight: QuantizedTensor  # [out, in], shared out among the groups; or [experts, out, in]
     bias: Tensor | None = None  # [out], or [experts, out], in x's type
     activation: SwiGLU | None = None
     routing: Routing | None = None
     out_dtype: torch.dtype | None = None  # float32, or by default x's type
+
+    @property
+    def num_groups(self) -> int:
+        return self.x.shape[1] if self.x.dim() == 3 else 1
+
+    @property
+    def in_features(self) -> int:
+        return self.x.shape[-1]
+
+    @property
+    def out_features(self) -> int:
+        """Of all groups together, before an activation."""
+        return self.weight.data.shape[-2]
 
     @property
     def expected_rows(self) -> float:

@@ -174,8 +174,9 @@ def check_grouped_query(dtype, num_heads, num_kv_heads, head_dim, window, page_s
         assert_same_rows(actual[: len(rows)], together[rows])
 
 
-@pytest.mark.parametrize("window", [None, 128])
-@pytest.mark.parametrize("kernel", ["default", "triton"])
+@pytest.mark.parametrize(
+    ("kernel", "window"), [("default", None), ("triton", None), ("triton", 128)]
+)
 def test_grouped_query_at_release_shapes(kernel, window):
     only_triton = mock.patch("minidsv4.kernels.cuda.grouped_query.supports", return_value=False)
     with only_triton if kernel == "triton" else contextlib.nullcontext():

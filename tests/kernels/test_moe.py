@@ -177,14 +177,14 @@ def test_experts_without_cuda_kernels(num_rows):
 @pytest.mark.parametrize("in_features", [1024, 1152, 1280])
 def test_fp4_weights_become_fp8_exactly(num_rows, in_features):
     weight = fp4_weight(2, 256, in_features)
-    x = randn(num_rows, 1, in_features).to(E4M3).to(BF16)
+    x = randn(num_rows, in_features).to(E4M3).to(BF16)
     weight.scale[..., 1:] -= randint(0, 12, 2, 256, in_features // 32 - 1, dtype=torch.uint8)
     x[..., :32] = 0  # the largest block must not drown the others
     router = Router(randn(2, 32) / 6, randn(2), 1, range(2), "sqrtsoftplus")
     router.bias[0] += 9
     routing = Routing(route(randn(num_rows, 32), router), gemms_since_routing=0)
     actual = run_gemm(Gemm(x, weight, routing=routing))
-    assert_agree(actual, (x[:, 0].float() @ weight[0].dequantize().T).to(BF16))
+    assert_agree(actual, (x.float() @ weight[0].dequantize().T).to(BF16))
 
 
 @both_sizes

@@ -1,5 +1,4 @@
-// Paged grouped-query attention, causal and with an optional window, for heads of 64 bfloat16
-// channels.
+// Paged grouped-query attention over the whole context, for heads of 64 bfloat16 channels.
 //
 // Tiling. The work comes as a list of items: see triton/work_list.py. A *unit* is one KV head of an
 // item. It has up to BLOCK_QUERIES queries, each a (row, head of the group), which go through tiles
@@ -12,12 +11,13 @@
 //     FlashAttention-3's ping-pong, and two are in their softmax while the third multiplies.
 // With very few rows there is no list, and a CTA has one KV head of one split of one row.
 //
-// A row gets the same bits in any item. Key tiles start at multiples of BLOCK_KEYS, and a tile or a
-// split that a row cannot see changes nothing. Each split has a softmax of its own, and they are
-// merged in their order, whether one unit goes through them all or each has its own.
+// With BATCH_INVARIANT, a row gets the same bits in any item. Key tiles start at multiples of
+// BLOCK_KEYS, and a tile or a split that a row cannot see changes nothing. Each split has a softmax
+// of its own, and they are merged in their order, whether one unit goes through them all or each
+// has its own. Otherwise a unit with all keys takes them in one run, which saves those merges.
 //
 // The launcher defines BLOCK_QUERIES, HEAD_DIM, NUM_KV_HEADS, GROUP_SIZE, PAGE_SIZE, MAX_SPLITS,
-// SPLIT_KEYS and WINDOW, which is 0 for none.
+// SPLIT_KEYS and BATCH_INVARIANT.
 
 #include "pipeline.cuh"
 #include "wgmma.cuh"
@@ -28,7 +28,7 @@ constexpr int HEAD_CHUNKS = HEAD_BYTES / CHUNK_BYTES;
 constexpr int SLOT_BYTES = 2 * NUM_KV_HEADS * HEAD_BYTES;  // all keys, then all values
 static_assert(HEAD_BYTES == SWIZZLE_BYTES && BLOCK_QUERIES == 3 * WGMMA_M,
               "the wgmma shapes and the shares of registers are written for these");
-static_assert(SPLIT_KEYS % BLOCK_KEYS == 0 && (!WINDOW || MAX_SPLITS == 1));
+static_assert(SPLIT_KEYS % BLOCK_KEYS == 0);
 
 constexpr int NUM_CONSUMERS = BLOCK_QUERIES / WGMMA_M;
 constexpr int CONSUMER_THREADS = NUM_CONSUMERS * WARPGROUP_SIZE;
@@ -42,7 +42,7 @@ constexpr int PRODUCER_SYNC = 1;
 constexpr int TURN = 2;  // one id for each consumer
 
 constexpr int Q_STAGES = 2;
-constexpr int KV_STAGES = 4;
+constexpr int KV_STAGES = BATCH_INVARIANT ? 4 : 5;  // `earlier_o` takes the room of one
 
 // A thread's floats of the accumulators.
 constexpr int S_SIZE = WGMMA_M * BLOCK_KEYS / WARPGROUP_SIZE;
@@ -66,11 +66,6 @@ struct __align__(16) Item {
   int unused;
 };
 
-// The first position that the item's first row sees.
-DEVICE u32 first_key(const Item& item) {
-  return WINDOW ? max(item.seq_len - (item.num_rows - 1) - WINDOW, 0) : 0;
-}
-
 // Goes through an item's tiles of keys, one split after the other. It has at least one.
 struct KeyTiles {
   u32 start;  // the tile's first position
@@ -78,7 +73,7 @@ struct KeyTiles {
   bool has_all_splits;
 
   DEVICE explicit KeyTiles(const Item& item) {
-    start = WINDOW ? first_key(item) / BLOCK_KEYS * BLOCK_KEYS : item.split * SPLIT_KEYS;
+    start = item.split * SPLIT_KEYS;
     seq_len = item.seq_len;
     has_all_splits = item.num_splits == 1;
   }
@@ -92,6 +87,9 @@ struct KeyTiles {
   DEVICE void advance() {
     const u32 next_split = start / SPLIT_KEYS % MAX_SPLITS + 1;
     start += BLOCK_KEYS;
+    if (has_all_splits && !BATCH_INVARIANT) {
+      return;
+    }
     if (start % SPLIT_KEYS == 0) {
       start += (MAX_SPLITS - 1) * SPLIT_KEYS;  // past the other splits' turns
     }
@@ -118,8 +116,8 @@ struct SharedStorage {
   u8 q[Q_STAGES][BLOCK_QUERIES * HEAD_BYTES];
   u8 k[KV_STAGES][BLOCK_KEYS * HEAD_BYTES];
   u8 v[KV_STAGES][BLOCK_KEYS * HEAD_BYTES];
-  float4 earlier_o[O_SIZE / 4][CONSUMER_THREADS];  // see `EarlierSplits`
-  Unit units[Q_STAGES];                            // each comes with its queries
+  float4 earlier_o[O_SIZE / 4][BATCH_INVARIANT ? CONSUMER_THREADS : 1];  // see `EarlierSplits`
+  Unit units[Q_STAGES];  // each comes with its queries
   Pipeline<Q_STAGES> q_pipeline;
   Pipeline<KV_STAGES> kv_pipeline;
 };
@@ -201,7 +199,7 @@ DEVICE Unit unit_of_row(const i64* request_indices, const i64* positions) {
 DEVICE void prefetch_keys_and_values(const Unit& unit, const u8* cache, const int* pages,
                                      int max_pages) {
   const u32 key = KeyTiles(unit.item).start + threadIdx.x;
-  if (key >= first_key(unit.item) && key < min(unit.item.seq_len, max_pages * PAGE_SIZE)) {
+  if (key < min(unit.item.seq_len, max_pages * PAGE_SIZE)) {
     const i64 page = pages[(i64)unit.item.request * max_pages + key / PAGE_SIZE];
     cache += (page * PAGE_SIZE + key % PAGE_SIZE) * SLOT_BYTES + unit.kv_head() * HEAD_BYTES;
     prefetch_l2(cache);
@@ -220,14 +218,13 @@ DEVICE void load_queries(u8* tile, const Unit& unit, const u8* q, int stride_q, 
   }
 }
 
-// A position that no row sees, or without a page, gets zeros: its slot may hold NaN.
+// A position past the last row's, or without a page, gets zeros: its slot may hold NaN.
 DEVICE void load_keys_and_values(SharedStorage& smem, u32& iteration, const Unit& unit,
                                  const u8* cache, const int* pages, int max_pages, int thread) {
   constexpr int NUM_COPIES = BLOCK_KEYS / ROWS_AT_ONCE;
   const int row = thread / HEAD_CHUNKS;
   const int chunk = thread % HEAD_CHUNKS;
   const u32 seq_len = min(unit.item.seq_len, max_pages * PAGE_SIZE);
-  const u32 window_start = first_key(unit.item);
   pages += (i64)unit.item.request * max_pages;
   cache += unit.kv_head() * HEAD_BYTES + chunk * CHUNK_BYTES;
 
@@ -237,7 +234,7 @@ DEVICE void load_keys_and_values(SharedStorage& smem, u32& iteration, const Unit
     PRAGMA_UNROLL
     for (int i = 0; i < NUM_COPIES; i++) {
       const u32 key = start + row + i * ROWS_AT_ONCE;
-      key_pages[i] = key >= window_start && key < seq_len ? pages[key / PAGE_SIZE] : 0;
+      key_pages[i] = key < seq_len ? pages[key / PAGE_SIZE] : 0;
     }
 
     smem.kv_pipeline.producer_acquire(iteration);
@@ -397,17 +394,14 @@ DEVICE void pass_turn(int consumer) {
   bar_arrive(TURN + (consumer + 1) % NUM_CONSUMERS, 2 * WARPGROUP_SIZE);
 }
 
-// The contexts of the thread's two queries end so many keys after the tile's start. The first ends
-// no later than the other.
-DEVICE void mask_scores(float (&s)[S_SIZE], int end, int other_end) {
-  if (WINDOW || __any_sync(ALL_LANES, end < BLOCK_KEYS)) {
+// The thread's two queries see so many keys from the tile's start on. The first sees no more.
+DEVICE void mask_scores(float (&s)[S_SIZE], int num_visible, int other_num_visible) {
+  if (__any_sync(ALL_LANES, num_visible < BLOCK_KEYS)) {
     const int first_column = threadIdx.x % 4 * 2;
-    const int ends[] = {end - first_column, other_end - first_column};
+    const int ends[] = {num_visible - first_column, other_num_visible - first_column};
     PRAGMA_UNROLL
     for (int i = 0; i < S_SIZE; i++) {
-      const int distance = ends[acc_row_half(i)] - 1 - acc_column(i);  // from key to query
-      const bool is_visible = WINDOW ? (u32)distance < WINDOW : distance >= 0;
-      s[i] = is_visible ? s[i] : MASKED;
+      s[i] = acc_column(i) < ends[acc_row_half(i)] ? s[i] : MASKED;
     }
   }
 }
@@ -418,9 +412,9 @@ DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i
   const int seq_lens[] = {unit.seq_len(query), unit.seq_len(query + 8)};
   const bool takes_turns = unit.num_queries() > (NUM_CONSUMERS - 1) * WGMMA_M;  // if all are here
   KeyTiles tiles(unit.item);
-  const bool has_several_splits = !WINDOW && tiles.has_all_splits && tiles.seq_len > SPLIT_KEYS;
+  const bool merges_splits = BATCH_INVARIANT && tiles.has_all_splits && tiles.seq_len > SPLIT_KEYS;
   EarlierSplits earlier = {};
-  if (has_several_splits) {
+  if (merges_splits) {
     earlier.store(smem, no_attention());
   }
   Attention attention = no_attention();
@@ -449,7 +443,7 @@ DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i
     fence_accumulator(s);
     fence_accumulator(attention.o);
     smem.kv_pipeline.consumer_release(iteration);
-    if (!WINDOW && tiles.starts_split()) {
+    if (BATCH_INVARIANT && tiles.starts_split()) {
       earlier.store(smem, earlier.merged_with(smem, attention));
       attention = no_attention();
     }
@@ -461,7 +455,7 @@ DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i
   wgmma_commit_and_wait();
   fence_accumulator(attention.o);
   smem.kv_pipeline.consumer_release(iteration++);
-  if (has_several_splits) {
+  if (merges_splits) {
     attention = earlier.merged_with(smem, attention);
   }
   return attention;
@@ -627,7 +621,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) grouped_query(
         const i64 q_tile = make_descriptor(smem.q[stage] + warpgroup_query * HEAD_BYTES);
         Attention attention = attend(smem, kv_iteration, unit, q_tile, consumer, query);
         bool stores = warp_query < unit.num_queries();
-        if (MAX_SPLITS > 1 && stores && unit.item.num_splits > 1) {
+        if (stores && unit.item.num_splits > 1) {
           stores = merge_splits(attention, unit, partials, counters + 1, warp, lane);
         }
         if (stores) {

@@ -1,10 +1,11 @@
-"""Launches grouped_query.cu: paged attention for heads of 64 channels."""
+"""Launches grouped_query.cu: paged attention over the whole context, for heads of 64 channels."""
 
 import torch
 from torch import Tensor
 
 from minidsv4.kernels.cuda import runtime
 from minidsv4.kernels.gpu import current_gpu
+from minidsv4.kernels.invariance import is_batch_invariant
 from minidsv4.kernels.ops.attention import PagedKV
 from minidsv4.kernels.sizes import next_power_of_2
 from minidsv4.kernels.triton.work_list import MAX_SPLITS, SPLIT_KEYS, arrival_counters, plan_work
@@ -18,7 +19,8 @@ PARTIAL_FLOATS = HEAD_DIM + 8  # of a query: its channels, and a maximum and a s
 def supports(q: Tensor, kv: PagedKV) -> bool:
     _, num_heads, head_dim = q.shape
     return (
-        head_dim == HEAD_DIM
+        not kv.window
+        and head_dim == HEAD_DIM
         and num_heads // kv.cache.shape[2] <= BLOCK_QUERIES
         and q.dtype == kv.cache.dtype == torch.bfloat16
         and current_gpu().is_hopper
@@ -30,7 +32,6 @@ def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
     num_rows, num_heads, _ = q.shape
     num_kv_heads = kv.cache.shape[2]
     group_size = num_heads // num_kv_heads
-    max_splits = 1 if kv.window else MAX_SPLITS.value
     kernel = runtime.load_kernel(
         "grouped_query",
         BLOCK_QUERIES=BLOCK_QUERIES,
@@ -38,14 +39,14 @@ def run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
         NUM_KV_HEADS=num_kv_heads,
         GROUP_SIZE=group_size,
         PAGE_SIZE=kv.page_table.page_size,
-        WINDOW=kv.window or 0,
-        MAX_SPLITS=max_splits,
+        MAX_SPLITS=MAX_SPLITS.value,
         SPLIT_KEYS=SPLIT_KEYS,
+        BATCH_INVARIANT=is_batch_invariant(),
     )
 
     # A work list only costs time if each split of each row can have an SM to itself.
     work = None
-    max_partials = num_rows * max_splits
+    max_partials = num_rows * MAX_SPLITS.value
     num_ctas = max_partials * num_kv_heads
     if num_ctas > current_gpu().num_sms:
         work = plan_work(kv, tile_rows=BLOCK_QUERIES // group_size, programs_per_sm=1)

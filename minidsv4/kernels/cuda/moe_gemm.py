@@ -15,14 +15,13 @@ MIN_K = 1024  # a tile must be longer than the pipeline
 def run(gemm: Gemm, x_fp8: Tensor, x_scale: Tensor, out: Tensor) -> None:
     """Fill out: bfloat16 [pairs, N], or [pairs, N / 2] with an activation.
 
-    x_fp8: E4M3 [rows, 1, K], gemm.x with its channels in the order that fp4_to_fp8.cuh describes
-    x_scale: float32 [rows, 1, 1]
+    x_fp8: E4M3 [rows, K], gemm.x with its channels in the order that fp4_to_fp8.cuh describes
+    x_scale: float32 [rows, 1]
     """
     assert gemm.routing is not None
     routes = gemm.routing.routes
     weight = gemm.weight
     num_experts, capacity = routes.pairs.shape
-    num_x_rows, _, k = x_fp8.shape
     num_pairs = out.shape[0]
 
     kernel = runtime.load_kernel(
@@ -30,15 +29,15 @@ def run(gemm: Gemm, x_fp8: Tensor, x_scale: Tensor, out: Tensor) -> None:
         BLOCK_M=BLOCK_M,
         HAS_SWIGLU=gemm.activation is not None,
         HAS_BIAS=gemm.bias is not None,
-        PAIRS_PER_X_ROW=num_pairs // num_x_rows,
+        PAIRS_PER_X_ROW=num_pairs // len(x_fp8),
     )
     args = (
         weight.data,
         weight.scale,
         weight.max_scale,
         gemm.bias,
-        weight.data.shape[1],  # n
-        k,
+        gemm.out_features,
+        gemm.in_features,
         x_fp8,
         x_scale,
         capacity,

@@ -48,16 +48,23 @@ constexpr int NUM_THREADS = FIRST_X_PRODUCER + X_PRODUCER_THREADS;
 constexpr int MAX_REGISTERS = BLOCK_M > 64 ? 144 : BLOCK_M > 8 ? 104 : 88;
 
 static_assert(BLOCK_M % 8 == 0 && BLOCK_N % 8 == 0, "the swizzle repeats after eight rows");
-static_assert(!IS_FP4 || BLOCK_N % WGMMA_M == 0);
+static_assert(!IS_FP4 || BLOCK_N == WGMMA_M || BLOCK_N == 2 * WGMMA_M);
 
 struct __align__(1024) Stage {
   u8 weight[BOXES_PER_STAGE][BLOCK_N * SWIZZLE_BYTES];
   u8 x[K_TILES_PER_STAGE][BLOCK_M * SWIZZLE_BYTES];
 };
-using StageScales = u8[IS_FP4 ? BLOCK_N : 1][SCALES_PER_STAGE];
+
+// A consumer that loaded these itself would stall at the start of every tile.
+struct __align__(16) StageScales {
+  u8 blocks[IS_FP4 ? BLOCK_N : 1][IS_FP4 ? SCALES_PER_STAGE : CHUNK_BYTES];
+  // These two come only with a tile's first stage.
+  u8 largest_blocks[IS_FP4 ? BLOCK_N : CHUNK_BYTES];
+  float x[BLOCK_M];
+};
 
 // The rest of the SM's shared memory is for the small kernels that run meanwhile.
-constexpr int SHARED_BUDGET = BUDGET_KB * 1024;
+constexpr int SHARED_BUDGET = 204 * 1024;
 constexpr int STAGES = SHARED_BUDGET / (sizeof(Stage) + sizeof(StageScales));
 
 // The list of row tiles follows it in shared memory.
@@ -121,7 +128,8 @@ struct TileScheduler {
 
 // Lane i loads box i of each stage, and the FP4 scales of every 32nd weight row.
 DEVICE void weight_producer(SharedStorage& smem, const TileScheduler& scheduler,
-                            const TensorMap& weight, const u8* scales, int lane) {
+                            const TensorMap& weight, const u8* scales, const u8* max_scales,
+                            int lane) {
   const int scales_per_row = scheduler.num_k_tiles * SCALES_PER_K_TILE;
   int iteration = 0;
   scheduler.for_each_tile([&](RowTile tile, int first_n) {
@@ -148,11 +156,15 @@ DEVICE void weight_producer(SharedStorage& smem, const TileScheduler& scheduler,
           const int row = round * WARP_SIZE + lane;
           PRAGMA_UNROLL
           for (int i = 0; i < SCALES_PER_STAGE; i += SCALE_COPY_BYTES) {
-            if (i < num_k_tiles * SCALES_PER_K_TILE && first_n + row < scheduler.n) {
-              cp_async_ca<SCALE_COPY_BYTES>(smem.scales[stage][row] + i,
+            if (i < num_k_tiles * SCALES_PER_K_TILE) {
+              cp_async_ca<SCALE_COPY_BYTES>(smem.scales[stage].blocks[row] + i,
                                             src + row * scales_per_row + i);
             }
           }
+        }
+        if (first_k_tile == 0 && 4 * lane < BLOCK_N) {
+          cp_async_ca<4>(smem.scales[stage].largest_blocks + 4 * lane,
+                         max_scales + first_row + 4 * lane);
         }
         smem.pipeline.producer_commit_cp_async(iteration);
       }
@@ -165,7 +177,8 @@ DEVICE void weight_producer(SharedStorage& smem, const TileScheduler& scheduler,
 
 // In one *pass*, each thread copies one chunk of each k tile.
 DEVICE void x_producer(SharedStorage& smem, const TileScheduler& scheduler, const u8* x,
-                       int x_stride_bytes, int pairs_per_x_row, int thread) {
+                       int x_stride_bytes, const float* x_scales, int pairs_per_x_row,
+                       int thread) {
   constexpr int CHUNKS_PER_ROW = SWIZZLE_BYTES / CHUNK_BYTES;
   constexpr int ROWS_PER_PASS = X_PRODUCER_THREADS / CHUNKS_PER_ROW;
   constexpr int PASSES = BLOCK_M / ROWS_PER_PASS;
@@ -174,25 +187,29 @@ DEVICE void x_producer(SharedStorage& smem, const TileScheduler& scheduler, cons
 
   int iteration = 0;
   scheduler.for_each_tile([&](RowTile tile, int) {
-    u32 offsets[PASSES];
+    u32 x_rows[PASSES];
     PRAGMA_UNROLL
     for (int pass = 0; pass < PASSES; pass++) {
       const u32 out_row = scheduler.out_row(tile, first_row + pass * ROWS_PER_PASS);
-      const u32 x_row = IS_ROUTED ? out_row / pairs_per_x_row : out_row;
-      offsets[pass] = x_row * x_stride_bytes + chunk * CHUNK_BYTES;
+      x_rows[pass] = IS_ROUTED ? out_row / pairs_per_x_row : out_row;
     }
     griddepcontrol_wait();
     scheduler.for_each_stage(iteration, [&](int first_k_tile, int num_k_tiles) {
       Stage& stage = smem.stages[smem.pipeline.stage(iteration)];
+      StageScales& scales = smem.scales[smem.pipeline.stage(iteration)];
+      const u32 offset = first_k_tile * SWIZZLE_BYTES + chunk * CHUNK_BYTES;
       smem.pipeline.producer_acquire(iteration);
       PRAGMA_UNROLL
       for (int pass = 0; pass < PASSES; pass++) {
         const int row = first_row + pass * ROWS_PER_PASS;
-        const u8* src = x + first_k_tile * SWIZZLE_BYTES + offsets[pass];
+        const u8* src = x + (x_rows[pass] * x_stride_bytes + offset);
         PRAGMA_UNROLL
         for (int k_tile = 0; k_tile < K_TILES_PER_STAGE; k_tile++) {
           cp_async_cg(stage.x[k_tile] + swizzled_offset(row, chunk), src + k_tile * SWIZZLE_BYTES,
                       row < tile.num_rows && k_tile < num_k_tiles);
+        }
+        if (IS_SCALED && first_k_tile == 0 && chunk == 0) {
+          cp_async_ca<sizeof(float)>(scales.x + row, x_scales + x_rows[pass]);
         }
       }
       smem.pipeline.producer_commit_cp_async(iteration);
@@ -266,7 +283,7 @@ DEVICE void multiply_fp4_box(Accumulator& acc, const SharedStorage& smem, int st
       const int row = first_weight_row() + row_half;
       const int block = i * SCALES_PER_K_TILE + t;  // of the box
       const u8* codes = smem.stages[stage].weight[box] + swizzled_offset(row, block);
-      const int scale = smem.scales[stage][row][first_k_tile * SCALES_PER_K_TILE + block];
+      const int scale = smem.scales[stage].blocks[row][first_k_tile * SCALES_PER_K_TILE + block];
       smem.e4m3_table.convert(fragments[i], row_half, *(const uint4*)codes, scale,
                               max_scales[row_half]);
     }
@@ -304,9 +321,7 @@ DEVICE void multiply_fp4_stage(Accumulator& acc, const SharedStorage& smem, int 
 
 // What happens to the sums, and where they go.
 struct Epilogue {
-  const u8* row_scales;
-  const float* x_scales;
-  int pairs_per_x_row;
+  const float2* row_scales;  // of an FP8 weight
   const bf16x2* bias;
   SwiGLU swiglu;
   void* out;
@@ -323,35 +338,36 @@ struct Epilogue {
   }
 };
 
-DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler, const Epilogue& epilogue) {
+DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler,
+                     const Epilogue& epilogue) {
   const int n = scheduler.n;
   const int t = threadIdx.x % 4;
+  auto tile_row = [&](int j) { return 2 * t + acc_column(acc_index(j, 0)); };
   int iteration = 0;
   scheduler.for_each_tile([&](RowTile tile, int first_n) {
     // All that the epilogue needs is loaded before the main loop, which hides the latency.
     const bool has_columns = first_weight_row() < min(BLOCK_N, n - first_n);
     const int column = has_columns ? first_n + first_weight_row() : 0;
-    const int weight_row = scheduler.matrix_start(tile) + column;
-    int max_scales[2] = {};
-    float2 scales = {1, 1};
-    if constexpr (IS_FP4) {
-      max_scales[0] = epilogue.row_scales[weight_row];
-      max_scales[1] = epilogue.row_scales[weight_row + 1];
-    } else if constexpr (IS_SCALED) {
-      scales = ((const float2*)epilogue.row_scales)[weight_row / 2];
-    }
-    const bf16x2 packed_bias = epilogue.bias ? epilogue.bias[(tile.expert * n + column) / 2] : 0;
+    const int column_pair = (tile.expert * n + column) / 2;
+    float2 scales = WEIGHT_BITS == 8 ? epilogue.row_scales[column_pair] : float2{1, 1};
+    const bf16x2 packed_bias = epilogue.bias ? epilogue.bias[column_pair] : 0;
     u32 out_rows[ROWS_PER_THREAD];
+    PRAGMA_UNROLL
+    for (int j = 0; j < ROWS_PER_THREAD; j++) {
+      out_rows[j] = scheduler.out_row(tile, tile_row(j));
+    }
+
+    smem.pipeline.consumer_wait(iteration);
+    const StageScales& first_scales = smem.scales[smem.pipeline.stage(iteration)];
+    int max_scales[2] = {};
+    if constexpr (IS_FP4) {
+      max_scales[0] = first_scales.largest_blocks[first_weight_row()];
+      max_scales[1] = first_scales.largest_blocks[first_weight_row() + 1];
+    }
     float x_scales[ROWS_PER_THREAD];
     PRAGMA_UNROLL
     for (int j = 0; j < ROWS_PER_THREAD; j++) {
-      out_rows[j] = scheduler.out_row(tile, 2 * t + acc_column(acc_index(j, 0)));
-    }
-    griddepcontrol_wait();
-    PRAGMA_UNROLL
-    for (int j = 0; j < ROWS_PER_THREAD; j++) {
-      const u32 x_row = IS_ROUTED ? out_rows[j] / epilogue.pairs_per_x_row : out_rows[j];
-      x_scales[j] = IS_SCALED ? epilogue.x_scales[x_row] : 1;
+      x_scales[j] = IS_SCALED ? first_scales.x[tile_row(j)] : 1;
     }
 
     Accumulator acc = {};
@@ -375,9 +391,8 @@ DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler, const 
     const float2 bias = bf16x2_to_float2(packed_bias);
     PRAGMA_UNROLL
     for (int j = 0; j < ROWS_PER_THREAD; j++) {
-      const int row = 2 * t + acc_column(acc_index(j, 0));
-      if (has_columns && row < tile.num_rows) {
-        const u32 out_row = IS_ROUTED ? out_rows[j] : scheduler.out_row(tile, row);
+      if (has_columns && tile_row(j) < tile.num_rows) {
+        const u32 out_row = IS_ROUTED ? out_rows[j] : scheduler.out_row(tile, tile_row(j));
         const float first = acc[acc_index(j, 0)] * scales.x * x_scales[j] + bias.x;
         const float second = acc[acc_index(j, 1)] * scales.y * x_scales[j] + bias.y;
         epilogue.store((i64)out_row * (n / 2) + column / 2, first, second);
@@ -392,19 +407,19 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
     const u8* row_scales,  // FP8: float32 [matrices * n]; FP4: E8M0, the largest of each row
     const bf16x2* bias,    // bfloat16 [num_matrices, n], or null
     int num_matrices,
-    int n,  // even
+    int n,  // even; for FP4, a multiple of BLOCK_N
     int num_k_tiles,
     const u8* x,  // [rows * groups, K], or with routing [pairs / pairs_per_x_row, K], reordered
     int x_stride_bytes,
     const float* x_scales,  // one for each row of x, if it is FP8
-    int m,        // the rows, at most BLOCK_M; with routing, the length of an expert's list of pairs
+    int m,        // the rows, at most BLOCK_M; with routing, the room in an expert's list of pairs
     void* out,    // [rows * groups or pairs, n], or half as wide after SwiGLU
     float limit,  // of SwiGLU, like the next two; 0 for no activation
     float alpha,
     float up_shift,
     const int* counts,  // [num_matrices] the pairs that each expert has; null without routing
     const int* pairs,   // [num_matrices, m] those pairs, each a row of out; null without routing
-    const int* slots,   // [num_matrices] each expert's place in the stack; null if they are in order
+    const int* slots,   // [num_matrices] each expert's place in the stack; null if it is its id
     int pairs_per_x_row,
     int routes_ready_at_launch  // whether those three may be read before griddepcontrol.wait
 ) {
@@ -436,10 +451,11 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
                                    row_tiles, pairs, slots};
   if (warp < CONSUMER_WARPS) {
     const SwiGLU swiglu = {limit, alpha, up_shift};
-    consumer(smem, scheduler, {row_scales, x_scales, pairs_per_x_row, bias, swiglu, out});
+    consumer(smem, scheduler, {(const float2*)row_scales, bias, swiglu, out});
   } else if (warp == WEIGHT_PRODUCER_WARP) {
-    weight_producer(smem, scheduler, weight, block_scales, thread % WARP_SIZE);
+    weight_producer(smem, scheduler, weight, block_scales, row_scales, thread % WARP_SIZE);
   } else {
-    x_producer(smem, scheduler, x, x_stride_bytes, pairs_per_x_row, thread - FIRST_X_PRODUCER);
+    const int x_thread = thread - FIRST_X_PRODUCER;
+    x_producer(smem, scheduler, x, x_stride_bytes, x_scales, pairs_per_x_row, x_thread);
   }
 }

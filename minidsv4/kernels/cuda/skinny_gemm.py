@@ -21,7 +21,6 @@ from minidsv4.kernels.sizes import cdiv, next_power_of_2
 WEIGHT_BITS = {UNQUANTIZED: 16, FP8_PER_ROW: 8, MXFP4: 4}
 MAX_ROWS = 128
 MAX_ROWS_PER_EXPERT = 12
-BUDGET_KB = 204
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def _dense_tiling(expected_rows: float, out_features: int) -> Tiling:
 
 
 @functools.cache
-def _routed_tiling(expected_rows: float, n: int, max_pairs: int) -> Tiling:
+def _routed_tiling(expected_rows: float) -> Tiling:
     return Tiling(block_m=16 if expected_rows > 2 else 8, block_n=128, boxes_per_stage=2)
 
 
@@ -68,28 +67,26 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
     x is gemm.x; for a quantised weight as FP8, with x_scale, and for FP4 reordered as well.
     """
     weight = gemm.weight
-    num_x_rows, num_groups, in_features = x.shape
-    vectors = x.flatten(0, 1)
-    num_out_rows = out.shape[0]
-    out_features = weight.data.shape[-2]
-    n = out_features // num_groups
+    num_x_rows = len(x)
+    num_out_rows = len(out)
+    vectors = x.flatten(0, -2)
+    n = gemm.out_features // gemm.num_groups
     row_bytes = weight.data.shape[-1] * weight.data.element_size()
 
     route_args: tuple[Tensor | None, ...] = None, None, None
     if gemm.routing:
         routes = gemm.routing.routes
         num_matrices, m = routes.pairs.shape
-        num_tokens, topk = routes.topk_weights.shape
-        tiling = _routed_tiling(gemm.expected_rows, n, next_power_of_2(num_tokens) * topk)
+        tiling = _routed_tiling(gemm.expected_rows)
         max_tiles = max_row_tiles(num_out_rows, num_matrices, tiling.block_m)
         row_scales = weight.max_scale
         scale_copy_bytes = math.gcd(weight.scale.shape[-1], 8 * tiling.boxes_per_stage, 16)
         route_args = routes.counts, routes.pairs, gemm.routing.slots
         routes_ready_at_launch = gemm.routing.gemms_since_routing > 0
     else:
-        num_matrices, m = num_groups, num_x_rows
-        tiling = _dense_tiling(gemm.expected_rows, out_features)
-        max_tiles = num_groups
+        num_matrices, m = gemm.num_groups, num_x_rows
+        tiling = _dense_tiling(gemm.expected_rows, gemm.out_features)
+        max_tiles = num_matrices
         row_scales = weight.scale
         scale_copy_bytes = 0
         routes_ready_at_launch = True
@@ -102,7 +99,6 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
         BOXES_PER_STAGE=tiling.boxes_per_stage,
         SCALE_COPY_BYTES=scale_copy_bytes,
         FLOAT32_OUTPUT=out.dtype == torch.float32,
-        BUDGET_KB=BUDGET_KB,
     )
     args = (
         runtime.tensor_map(
@@ -113,7 +109,7 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
         gemm.bias,
         num_matrices,
         n,
-        in_features * x.element_size() // TMA_BOX_BYTES,  # num_k_tiles
+        gemm.in_features * x.element_size() // TMA_BOX_BYTES,  # num_k_tiles
         vectors,
         vectors.stride(0) * x.element_size(),  # x_stride_bytes
         x_scale,

@@ -18,8 +18,9 @@ from minidsv4.kernels.cuda import moe_gemm, skinny_gemm
 from minidsv4.kernels.gemm import Gemm
 from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.invariance import is_batch_invariant
-from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW, MXFP4, UNQUANTIZED
-from minidsv4.kernels.sizes import cdiv, next_power_of_2
+from minidsv4.kernels.ops.linear import SMALL_WEIGHT_BYTES
+from minidsv4.kernels.ops.quantization import FP8_PER_ROW, MXFP4, UNQUANTIZED, QuantizedTensor
+from minidsv4.kernels.sizes import cdiv
 from minidsv4.kernels.triton.dot import dot
 from minidsv4.kernels.triton.gemm_tiling import (
     MIN_DIRECT_BLOCK_BYTES,
@@ -28,26 +29,19 @@ from minidsv4.kernels.triton.gemm_tiling import (
     direct_tiling,
     unpacking_tiling,
 )
-from minidsv4.kernels.triton.launch import launch, pdl_wait, pdl_wait_then_launch_dependents
-from minidsv4.kernels.triton.quantization import (
-    ceil_to_e8m0,
-    decode_e8m0,
-    load_dequantized,
-    reciprocal_e8m0,
-    unpack_e4m3,
-)
+from minidsv4.kernels.triton.launch import launch, pdl_wait_then_launch_dependents
+from minidsv4.kernels.triton.quantization import load_dequantized, unpack_e4m3
+from minidsv4.kernels.triton.rounding import quantize_per_token
 
 MAX_UNPACKED_ROWS = 32  # where FP8 arithmetic is the alternative
 INVARIANT_TILING_ROWS = 64  # a compromise between decodes and prefills
-QUANTIZE_WARPS = 4
 MAX_GROUP_M = 8  # row tiles that go through the weights together
 
 
 def run_gemm(gemm: Gemm) -> Tensor:
     """[rows or pairs, out], with half as many channels after an activation."""
     num_rows = gemm.routing.routes.topk_weights.numel() if gemm.routing else len(gemm.x)
-    out_features = gemm.weight.data.shape[-2]
-    width = out_features // 2 if gemm.activation else out_features
+    width = gemm.out_features // 2 if gemm.activation else gemm.out_features
     out = gemm.x.new_empty(num_rows, width, dtype=gemm.out_dtype)
 
     if not has_cuda_kernels(gemm):
@@ -57,7 +51,7 @@ def run_gemm(gemm: Gemm) -> Tensor:
     elif skinny_gemm.is_skinny(gemm):
         skinny_gemm.run(gemm, *_direct_inputs(gemm), out)
     elif gemm.routing:
-        moe_gemm.run(gemm, *_direct_inputs(gemm), out)
+        moe_gemm.run(gemm, *_rounded_inputs(gemm), out)
     else:
         _run_triton_gemm(gemm, out, gemm.expected_rows)
     return out
@@ -67,24 +61,26 @@ def has_cuda_kernels(gemm: Gemm) -> bool:
     """This does not depend on the rows, and so neither does the rounding."""
     if not current_gpu().is_hopper:
         return False
-    _, num_groups, in_features = gemm.x.shape
-    out_features = gemm.weight.data.shape[-2]
     if not gemm.routing:
-        return _can_multiply_directly(gemm) and out_features % (2 * num_groups) == 0
+        return _can_multiply_directly(gemm) and gemm.out_features % (2 * gemm.num_groups) == 0
     return (
         gemm.weight.format == MXFP4
         and gemm.x.dtype == torch.bfloat16
-        and out_features % moe_gemm.BLOCK_N == 0
-        and in_features % MIN_DIRECT_BLOCK_BYTES == 0
-        and in_features >= moe_gemm.MIN_K
+        and gemm.out_features % moe_gemm.BLOCK_N == 0
+        and gemm.in_features % MIN_DIRECT_BLOCK_BYTES == 0
+        and gemm.in_features >= moe_gemm.MIN_K
     )
+
+
+def takes_fp8_inputs(weight: QuantizedTensor) -> bool:
+    """For a small weight, rounding them would cost accuracy and save next to no time."""
+    is_large = weight.nbytes > SMALL_WEIGHT_BYTES
+    return weight.format == FP8_PER_ROW and is_large and current_gpu().has_fp8
 
 
 def _can_multiply_directly(gemm: Gemm) -> bool:
     weight = gemm.weight
-    is_native = weight.format == UNQUANTIZED or (
-        weight.format == FP8_PER_ROW and current_gpu().has_fp8
-    )
+    is_native = weight.format == UNQUANTIZED or takes_fp8_inputs(weight)
     row_bytes = weight.data.shape[-1] * weight.data.element_size()
     has_whole_tiles = row_bytes % MIN_DIRECT_BLOCK_BYTES == 0  # the loops have no mask
     return is_native and has_whole_tiles and gemm.x.dtype == torch.bfloat16
@@ -92,13 +88,14 @@ def _can_multiply_directly(gemm: Gemm) -> bool:
 
 def _direct_inputs(gemm: Gemm) -> tuple[Tensor, Tensor | None]:
     """x in the type that the tensor cores multiply the weight in, and any scales."""
-    x = gemm.x
-    if gemm.weight.format == UNQUANTIZED:
-        return x, None
+    return (gemm.x, None) if gemm.weight.format == UNQUANTIZED else _rounded_inputs(gemm)
+
+
+def _rounded_inputs(gemm: Gemm) -> tuple[Tensor, Tensor]:
     pair_weights = None
-    if gemm.routing and len(x) == gemm.routing.routes.topk_weights.numel():
+    if gemm.routing and len(gemm.x) == gemm.routing.routes.topk_weights.numel():
         pair_weights = gemm.routing.routes.topk_weights
-    return quantize_per_token(x, reorder=gemm.weight.format == MXFP4, pair_weights=pair_weights)
+    return quantize_per_token(gemm.x, gemm.weight.format == MXFP4, pair_weights)
 
 
 def _can_unpack(gemm: Gemm) -> bool:
@@ -107,67 +104,8 @@ def _can_unpack(gemm: Gemm) -> bool:
         not current_gpu().is_hopper
         and gemm.x.dtype == torch.bfloat16
         and gemm.weight.format in (FP8_PER_ROW, MXFP4)
-        and gemm.x.shape[2] % MIN_UNPACKING_BLOCK_K == 0  # the loop has no mask
+        and gemm.in_features % MIN_UNPACKING_BLOCK_K == 0  # the loop has no mask
     )
-
-
-@triton.jit
-def quantize_per_token_kernel(
-    x_ptr,
-    stride_x,
-    pair_weights_ptr,
-    out_ptr,
-    scale_ptr,
-    WIDTH: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    REORDER: tl.constexpr,
-):
-    """Grid (vectors). A program owns one whole vector, since its scale needs the maximum."""
-    E4M3_MAX: tl.constexpr = 448
-    pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
-    if pair_weights_ptr is not None:
-        if tl.load(pair_weights_ptr + row) == 0:
-            return
-    offs_d = tl.arange(0, BLOCK_D)
-    mask = offs_d < WIDTH
-    x = tl.load(x_ptr + row * stride_x + offs_d, mask, 0).to(tl.float32)
-    amax = tl.maximum(tl.max(tl.abs(x)), 1e-30)  # a vector of zeros needs a scale too
-    scale_code = ceil_to_e8m0(amax / E4M3_MAX)
-    tl.store(scale_ptr + row, decode_e8m0(scale_code))
-    x = (x * reciprocal_e8m0(scale_code)).to(tl.float8e4nv)
-    if REORDER:
-        # Within 128 channels, runs of 4 are transposed from [4, 8] to [8, 4].
-        x = x.reshape(BLOCK_D // 128, 4, 8, 4).permute(0, 2, 1, 3).reshape(BLOCK_D)
-    tl.store(out_ptr + row * WIDTH + offs_d, x, mask)
-
-
-def quantize_per_token(
-    x: Tensor, reorder: bool = False, pair_weights: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """x [..., width] as FP8 values, and a power-of-two scale, float32 [..., 1], for each vector.
-
-    `reorder` puts the channels in the order in which the CUDA kernels convert FP4 weights.
-    If the vectors are pairs, those with a weight of 0 are left out: they are other ranks'.
-    """
-    vectors = x.flatten(0, -2)
-    num_vectors, width = vectors.shape
-    out = x.new_empty(x.shape, dtype=E4M3)
-    scale = x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
-    launch(
-        quantize_per_token_kernel,
-        (num_vectors,),
-        x_ptr=vectors,
-        stride_x=vectors.stride(0),
-        pair_weights_ptr=pair_weights,
-        out_ptr=out,
-        scale_ptr=scale,
-        WIDTH=width,
-        BLOCK_D=next_power_of_2(width),
-        REORDER=reorder,
-        num_warps=QUANTIZE_WARPS,
-    )
-    return out, scale
 
 
 @triton.jit
@@ -323,9 +261,9 @@ def _run_triton_gemm(gemm: Gemm, out: Tensor, tiling_rows: float) -> None:
     x, x_scale = _direct_inputs(gemm) if direct else (gemm.x, None)
     weight = gemm.weight.data.view(x.dtype) if direct else gemm.weight.data
 
-    num_rows, num_groups, in_features = x.shape
+    num_rows = len(x)
     num_out_rows, out_width = out.shape
-    out_features = weight.shape[-2]
+    num_groups, in_features, out_features = gemm.num_groups, gemm.in_features, gemm.out_features
     activation = gemm.activation
     routes = gemm.routing.routes if gemm.routing else None
     num_experts, capacity = routes.pairs.shape if routes else (1, num_rows)

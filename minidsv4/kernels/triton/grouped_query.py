@@ -5,8 +5,8 @@ A step of many rows follows a work list, in which a request's rows share their k
 few rows, making that list would take longer than it saves, so each row is a tile by itself. On
 Hopper, heads of 64 channels have a CUDA kernel for each of the two cases.
 
-For batch invariance every step takes the path of many rows. There a row's keys fall into the same
-tiles and splits in any step, and the splits are merged in their order.
+For batch invariance every step takes the tiles and the splits of many rows. There a row's keys fall
+into the same ones in any step, and the splits are merged in their order.
 """
 
 import functools
@@ -47,6 +47,7 @@ MAX_GRID_Y = 65535
 PROGRAMS_PER_SM = 2  # that run at once, at least
 SPARE_PROGRAMS_PER_SM = 8  # for the items beyond a prefill's: decodes and splits
 MIN_DOT_SIZE = 16  # of each axis of a tile product
+MAX_ACCUMULATOR_SIZE = 64 * 256  # with more floats, the registers would not do
 SCRATCH_BYTES = 4096  # of shared memory, for slots and reductions
 
 
@@ -285,7 +286,8 @@ def _fit_tiling(
 ) -> Tiling:
     """With room for a row, and the longer side halved until the tile fits in shared memory."""
     min_block_q = max(MIN_DOT_SIZE, next_power_of_2(group_size))
-    tiling = replace(tiling, block_q=max(tiling.block_q, min_block_q))
+    block_q = min(tiling.block_q, MAX_ACCUMULATOR_SIZE // block_d)
+    tiling = replace(tiling, block_q=max(block_q, min_block_q))
     while _shared_bytes(tiling, block_d, q_bytes, kv_bytes) > current_gpu().shared_bytes:
         if tiling.block_q > max(min_block_q, tiling.block_n):
             tiling = replace(tiling, block_q=tiling.block_q // 2)
@@ -298,27 +300,30 @@ def _fit_tiling(
     return tiling
 
 
-def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, is_listed: bool) -> Tensor:
+def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, has_many_rows: bool) -> Tensor:
     num_rows, num_heads, head_dim = q.shape
     num_kv_heads = kv.cache.shape[2]
     group_size = num_heads // num_kv_heads
     block_d = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
     sizes = (group_size, block_d, q.element_size(), kv.cache.element_size())
 
+    listed_tiling = LISTED_WINDOW_TILING if kv.window else LISTED_TILING
+    is_invariant = is_batch_invariant()
+    tiling = _fit_tiling(listed_tiling if has_many_rows or is_invariant else ROW_TILING, *sizes)
+
     work = None
     max_splits = 1
-    if is_listed:
-        tiling = _fit_tiling(LISTED_WINDOW_TILING if kv.window else LISTED_TILING, *sizes)
+    if has_many_rows or (is_invariant and not kv.window):
         tile_rows = tiling.block_q // group_size
         work = plan_work(kv, tile_rows, PROGRAMS_PER_SM)
         max_partials = work.max_partials
         spare_programs = cdiv(SPARE_PROGRAMS_PER_SM * current_gpu().num_sms, num_kv_heads)
         num_programs = min(cdiv(num_rows, tile_rows) + spare_programs, len(work.items), MAX_GRID_Y)
     else:
-        tiling = _fit_tiling(ROW_TILING, *sizes)
         splits_to_fill_gpu = 2 * PROGRAMS_TO_FILL_GPU // (next_power_of_2(num_rows) * num_kv_heads)
         num_key_tiles = cdiv(kv.window, tiling.block_n) if kv.window else MAX_SPLITS.value
-        max_splits = max(1, min(splits_to_fill_gpu, num_key_tiles, MAX_SPLITS.value))
+        if not is_invariant:
+            max_splits = max(1, min(splits_to_fill_gpu, num_key_tiles, MAX_SPLITS.value))
         num_programs = num_rows * max_splits
         max_partials = num_programs if max_splits > 1 else 0
 
@@ -348,8 +353,8 @@ def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, is_listed: bool) -> T
         positions_ptr=kv.positions,
         num_rows=num_rows,
         max_splits=max_splits,
-        BATCH_INVARIANT=is_batch_invariant(),
-        SPLIT_KEYS=SPLIT_KEYS if is_listed else tiling.block_n,
+        BATCH_INVARIANT=is_invariant,
+        SPLIT_KEYS=SPLIT_KEYS if work else tiling.block_n,
         WINDOW=kv.window or 0,
         PAGE_SIZE=kv.page_table.page_size,
         NUM_KV_HEADS=num_kv_heads,
@@ -368,8 +373,8 @@ def grouped_query(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
 
     That is safe because a GEMM makes q, and lets no kernel start until all earlier ones have ended.
     """
-    is_listed = len(q) > MAX_UNLISTED_ROWS or is_batch_invariant()
-    cuda_kernel = cuda_listed if is_listed else cuda_decode
+    has_many_rows = len(q) > MAX_UNLISTED_ROWS
+    cuda_kernel = cuda_listed if has_many_rows or is_batch_invariant() else cuda_decode
     if cuda_kernel.supports(q, kv):
         return cuda_kernel.run(q, kv, attn_sink)
-    return _run(q, kv, attn_sink, is_listed)
+    return _run(q, kv, attn_sink, has_many_rows)

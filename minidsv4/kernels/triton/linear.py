@@ -14,10 +14,11 @@ from minidsv4.kernels.gemm import Gemm
 from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.invariance import is_batch_invariant
 from minidsv4.kernels.ops.linear import SwiGLU
-from minidsv4.kernels.ops.quantization import E4M3, FP8_PER_ROW, UNQUANTIZED, QuantizedTensor
+from minidsv4.kernels.ops.quantization import E4M3, UNQUANTIZED, QuantizedTensor
 from minidsv4.kernels.sizes import cdiv
-from minidsv4.kernels.triton.gemm import has_cuda_kernels, quantize_per_token, run_gemm, swiglu_tile
+from minidsv4.kernels.triton.gemm import has_cuda_kernels, run_gemm, swiglu_tile, takes_fp8_inputs
 from minidsv4.kernels.triton.launch import launch, pdl_wait
+from minidsv4.kernels.triton.rounding import quantize_per_token
 from minidsv4.kernels.triton.split_k import linear_partials, reduce_partials
 
 MAX_SPLIT_K_FEATURES = 4096  # a weight with more rows fills the GPU without a split
@@ -64,10 +65,9 @@ def swiglu(x: Tensor, activation: SwiGLU) -> Tensor:
 
 
 def linear(x: Tensor, weight: QuantizedTensor, activation: SwiGLU | None = None) -> Tensor:
-    if x.dim() == 3:
-        return run_gemm(Gemm(x, weight, activation=activation))
-    if len(x) <= skinny_gemm.MAX_ROWS or is_batch_invariant() or not _suits_cublas(weight):
-        return run_gemm(Gemm(x[:, None], weight, activation=activation))
+    gemm = Gemm(x, weight, activation=activation)
+    if skinny_gemm.is_skinny(gemm) or is_batch_invariant() or not _suits_scaled_mm(gemm):
+        return run_gemm(gemm)
 
     x_fp8, x_scale = quantize_per_token(x)
     y = torch._scaled_mm(
@@ -81,21 +81,20 @@ def linear(x: Tensor, weight: QuantizedTensor, activation: SwiGLU | None = None)
     return swiglu(y, activation) if activation else y
 
 
-def _suits_cublas(weight: QuantizedTensor) -> bool:
-    """Its FP8 GEMM takes a scale for each row, and outputs in multiples of 16."""
-    suits_weight = weight.format == FP8_PER_ROW and weight.data.shape[0] % 16 == 0
-    return suits_weight and current_gpu().has_rowwise_scaled_mm
+def _suits_scaled_mm(gemm: Gemm) -> bool:
+    """cuBLAS's FP8 GEMM takes a scale for each row, and outputs in multiples of 16."""
+    suits_shape = gemm.x.dim() == 2 and gemm.out_features % 16 == 0
+    return suits_shape and takes_fp8_inputs(gemm.weight) and current_gpu().has_rowwise_scaled_mm
 
 
 def _prefers_cublas(gemm: Gemm) -> bool:
     """It chooses the order of its sums by the rows, and starts only once earlier kernels end."""
-    is_skinny = skinny_gemm.is_skinny(gemm) and has_cuda_kernels(gemm)
-    return not (is_skinny or is_batch_invariant())
+    return not (is_batch_invariant() or (skinny_gemm.is_skinny(gemm) and has_cuda_kernels(gemm)))
 
 
 def _unquantized_gemm(x: Tensor, weight: Tensor, **fields: Any) -> Gemm:
     # The scale is never read. Any tensor will do, and a new one would cost the host time.
-    return Gemm(x[:, None], QuantizedTensor(weight, weight, UNQUANTIZED), **fields)
+    return Gemm(x, QuantizedTensor(weight, weight, UNQUANTIZED), **fields)
 
 
 def linear_unquantized(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -174,9 +174,9 @@ def fused_experts(
     gemms_since_routing: int = 0,
 ) -> Tensor:
     routing = Routing(routes, gemms_since_routing, routed.slots)
-    hidden = run_gemm(Gemm(x[:, None], routed.gate_up, routed.gate_up_bias, activation, routing))
+    hidden = run_gemm(Gemm(x, routed.gate_up, routed.gate_up_bias, activation, routing))
     routing = Routing(routes, gemms_since_routing + 1, routed.slots)
-    routed_out = run_gemm(Gemm(hidden[:, None], routed.down, routed.down_bias, routing=routing))
+    routed_out = run_gemm(Gemm(hidden, routed.down, routed.down_bias, routing=routing))
     return routed_out.unflatten(0, routes.topk_weights.shape)
 
 
