@@ -42,6 +42,7 @@ from minidsv4.engine.startup.capacity import Capacity, choose_capacity, create_p
 from minidsv4.engine.step import Step, dummy_step
 from minidsv4.kernels import dispatch, gpu
 from minidsv4.kernels.cuda import compiler, runtime
+from minidsv4.kernels.invariance import batch_invariant_mode
 
 META = torch.device("meta")
 TENSOR_MEMORY_COLUMNS = 512  # of an sm_100's SM
@@ -53,6 +54,8 @@ class Case:
     dtype: str = "bfloat16"
     kv_cache_dtype: str = "auto"
     world_size: int = 1
+    max_rows: int | None = None
+    batch_invariant: bool = False
 
 
 BUNDLED = json.loads((Path(minidsv4.__file__).parent / "stories" / "config.json").read_text())
@@ -87,6 +90,13 @@ CASES = {
     "v4-flash": Case(V4),
     "gpt-oss-20b": Case(GPT_OSS),
     "gpt-oss-120b": Case(GPT_OSS | dict(num_local_experts=128)),
+    # The largest chunks, which an expert cache chooses.
+    "v4.1-flash-32k-rows": Case(V41, max_rows=32768),
+    "v4-flash-32k-rows": Case(V4, max_rows=32768),
+    "bundled-invariant": Case(BUNDLED, batch_invariant=True),
+    "v4.1-flash-invariant": Case(V41, batch_invariant=True),
+    "v4-flash-invariant": Case(V4, batch_invariant=True),
+    "gpt-oss-20b-invariant": Case(GPT_OSS, batch_invariant=True),
     # No release runs so, but the tiles of these take the most shared memory.
     "v4.1-flash-float32": Case(V41, dtype="float32"),
     "v4.1-flash-float32-cache": Case(V41, dtype="float32", kv_cache_dtype="float32"),
@@ -191,6 +201,7 @@ def build_stages(case: Case) -> tuple[Stages, Capacity]:
         dtype=case.dtype,
         kv_cache_dtype=case.kv_cache_dtype,
         tensor_parallel_size=case.world_size,
+        max_num_batched_tokens=case.max_rows,
     )
     tp = TensorParallelGroup(case.world_size - 1, case.world_size)
     loaded = loading.load_model(options, config, META, tp)
@@ -274,7 +285,7 @@ def check(architecture: str, args: argparse.Namespace) -> bool:
     cuda_variants: dict[CudaVariant, int] = {}
     for name in SAMPLE_CASES if args.sample else args.cases:
         recorder = Recorder(target)
-        with recorder.recording():
+        with recorder.recording(), batch_invariant_mode(CASES[name].batch_invariant):
             if args.sample:
                 stages, capacity = build_stages(CASES[name])
                 sizes = (capacity.max_rows, 64)

@@ -113,6 +113,7 @@ def test_against_float64(spans, window, dtype, both_modes, monkeypatch):
         [(0, 1100), (640, 300)],
         [(20_000, 1)],
         [(8000, 500)],
+        [(0, 2048)] * 4 + [(700, 3)],
     ],
     ids=[
         "long decode",
@@ -122,6 +123,7 @@ def test_against_float64(spans, window, dtype, both_modes, monkeypatch):
         "prefills",
         "one row",
         "split and whole",
+        "two lists",
     ],
 )
 def test_at_release_shapes(spans, window, both_modes):

@@ -43,6 +43,7 @@ from minidsv4.kernels.triton.work_list import (
 )
 
 MAX_UNLISTED_ROWS = 64
+MAX_LISTED_ROWS = 8192  # one program makes a list, and a longer one takes a minute to compile
 MAX_GRID_Y = 65535
 PROGRAMS_PER_SM = 2  # that run at once, at least
 SPARE_PROGRAMS_PER_SM = 8  # for the items beyond a prefill's: decodes and splits
@@ -373,6 +374,14 @@ def grouped_query(q: Tensor, kv: PagedKV, attn_sink: Tensor | None) -> Tensor:
 
     That is safe because a GEMM makes q, and lets no kernel start until all earlier ones have ended.
     """
+    if len(q) > MAX_LISTED_ROWS:
+        parts = []
+        for start in range(0, len(q), MAX_LISTED_ROWS):
+            rows = slice(start, start + MAX_LISTED_ROWS)
+            part = replace(kv, page_table=kv.page_table[rows], positions=kv.positions[rows])
+            parts.append(grouped_query(q[rows], part, attn_sink))
+        return torch.cat(parts)
+
     has_many_rows = len(q) > MAX_UNLISTED_ROWS
     cuda_kernel = cuda_listed if has_many_rows or is_batch_invariant() else cuda_decode
     if cuda_kernel.supports(q, kv):

@@ -206,7 +206,7 @@ def _decode_block_k(weight: Tensor, splits: Splits) -> int:
 
 def _prefill_tile(num_rows: int, width: int) -> tuple[int, int]:
     """BLOCK_M and BLOCK_N."""
-    is_large = next_power_of_2(num_rows) * width >= 1 << 20
+    is_large = width >= 128 and next_power_of_2(num_rows) * width >= 1 << 20
     if is_large and current_gpu().has_async_mma:
         return 128, 128
     return 64, min(width, 64)
