@@ -39,10 +39,10 @@ class TensorParallelGroup:
         return range(start, stop)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over the ranks of x [rows, columns], which may be overwritten."""
+        """The sum over the ranks of x, which may be overwritten. Floats are [rows, columns]."""
         if not self.device_group:
             return x
-        if is_batch_invariant():
+        if is_batch_invariant() and x.is_floating_point():
             return self._all_reduce_in_rank_order(x)
         dist.all_reduce(x, group=self.device_group)
         return x

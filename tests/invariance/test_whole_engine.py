@@ -114,11 +114,12 @@ def test_any_schedule_gives_the_bits_of_the_request_alone(model, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_ranks", [1, 2])
-def test_choices_and_scores_through_the_library(num_ranks):
+@pytest.mark.parametrize(("num_ranks", "expert_cache_gib"), [(1, None), (2, 1e-3)])
+def test_choices_and_scores_through_the_library(num_ranks, expert_cache_gib):
     """Under gloo, ranks can share one GPU."""
     limits = dict(kv_cache_tokens=8192, max_num_seqs=48, max_num_batched_tokens=4096)
     ranks = dict(tensor_parallel_size=num_ranks, distributed_backend="gloo", enforce_eager=True)
+    limits["expert_cache_gib"] = expert_cache_gib
     prompts = [f"Tell me a story about {count} foxes. " * count for count in (1, 3, 10, 70)]
     sampling = dict(seed=1, temperature=1, max_tokens=12, logprobs=3)
     with LLM(batch_invariant=True, decoder_replay="exact", **limits, **ranks) as llm:

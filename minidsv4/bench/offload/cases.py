@@ -13,7 +13,7 @@ from minidsv4.bench import floors
 from minidsv4.bench.cases import Bench
 from minidsv4.bench.client import Client
 from minidsv4.bench.driver import Driver
-from minidsv4.bench.offload.memory import expert_layers
+from minidsv4.bench.offload.memory import benchmark_plan
 from minidsv4.bench.offload.phases import CacheCounts, Phase, PhasedDecode, PhaseResult
 from minidsv4.bench.offload.routing import (
     ConstantRouting,
@@ -39,7 +39,7 @@ class OffloadBench:
         self.bench = bench
         self.results = bench.results
         self.sizes = bench.sizes.offload
-        layers = expert_layers(bench.model)
+        layers = benchmark_plan(bench.model).expert_layers
         router = layers[0].router
         self.shape = RoutingShape(len(layers), len(router.gate), router.topk)
 

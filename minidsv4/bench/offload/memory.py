@@ -6,29 +6,23 @@ from minidsv4.bench.geometry import BENCH_OPTIONS
 from minidsv4.bench.results import Results
 from minidsv4.configs.files import checked_config
 from minidsv4.configs.options import EngineOptions
-from minidsv4.distributed import TensorParallelGroup
-from minidsv4.engine.startup.loading import load_model
+from minidsv4.engine.startup.capacity import GIB
+from minidsv4.engine.startup.plan import Plan, resident_plan, smallest_layout
 from minidsv4.errors import StartupError
-from minidsv4.model.footprint import find_all
-from minidsv4.model.layers.moe import MoE
-
-GIB = 2**30
 
 
-def expert_layers(model: str) -> list[MoE]:
-    """On the meta device, so only their sizes."""
+def benchmark_plan(model: str) -> Plan:
+    """With every expert resident."""
     options = EngineOptions(model=model, **BENCH_OPTIONS)
-    config = checked_config(options)
-    loaded = load_model(options, config, torch.device("meta"), TensorParallelGroup())
-    layers = find_all(loaded.model, MoE)
-    if not layers:
+    plan = resident_plan(options, checked_config(options))
+    if not plan.expert_layers:
         raise StartupError("the model has no experts to keep in host memory")
-    return layers
+    return plan
 
 
 def expert_cache_gib(model: str, share: float) -> float:
-    layers = expert_layers(model)
-    return share * sum(len(layer.router.gate) * layer.expert_bytes for layer in layers) / GIB
+    layout = smallest_layout(benchmark_plan(model))
+    return share * layout.num_experts * layout.expert_bytes / GIB
 
 
 class GpuMemoryLimit:

@@ -28,7 +28,6 @@ from minidsv4.model.layers.moe import MoE
 from minidsv4.offload.expert_cache import ExpertCacheLayout
 
 META = torch.device("meta")
-STEP_BYTES_PER_CHANNEL = 60  # of temporaries, for each row: measured on V4.1-Flash
 HOST_SHARE = 0.9  # of the host's memory, which weights may take
 ENGRAM_GPU_SHARE = 0.1  # larger tables leave the GPU
 
@@ -81,7 +80,7 @@ class Plan:
         page_tables = probe.translator.page_tables
         token_table_bytes = page_tables[0].nbytes * probe.page_size
         num_rows = capacity.max_rows + capacity.max_graph_rows  # the graphs have their own
-        temporary_bytes = _temporary_bytes(self.model.config, num_rows)
+        temporary_bytes = num_rows * self.model.config.step_bytes_per_row
         return temporary_bytes + GPU_HEADROOM_BYTES + page_tables.nbytes + token_table_bytes
 
     def spare_bytes(self, gpu_bytes: float) -> int:
@@ -138,7 +137,9 @@ def make_cpu_plan(options: EngineOptions, config: ModelConfig, host_bytes: float
     if options.engram_memory == "auto":
         plan = plan.with_options(engram_memory="gpu")  # that is, among the other weights
     if options.expert_cache_gib:
-        plan = _fit_host(replace(plan, experts=_first_layout(plan)), host_bytes, may_use_disk=False)
+        plan = _fit_host(
+            replace(plan, experts=smallest_layout(plan)), host_bytes, may_use_disk=False
+        )
     needed_bytes = (plan.weight_bytes + plan.host_bytes) * num_local_ranks(options)
     if needed_bytes > host_memory_bytes():
         raise StartupError(
@@ -148,8 +149,8 @@ def make_cpu_plan(options: EngineOptions, config: ModelConfig, host_bytes: float
     return plan
 
 
-def _first_layout(plan: Plan) -> ExpertCacheLayout:
-    """With the slots that the user asked for, or else the fewest."""
+def smallest_layout(plan: Plan) -> ExpertCacheLayout:
+    """With the fewest slots that would do, or those that the user asked for."""
     loaded = plan.model
     layers = plan.expert_layers
     if not layers:
@@ -177,7 +178,7 @@ def _first_layout(plan: Plan) -> ExpertCacheLayout:
 
 def _with_expert_cache(resident: Plan, gpu_bytes: float) -> Plan:
     options = resident.options
-    layout = _first_layout(resident)
+    layout = smallest_layout(resident)
     usable_bytes = gpu_bytes * options.gpu_memory_utilization
     for num_rows in _chunk_sizes(resident, usable_bytes):
         plan = replace(resident, experts=layout).with_options(
@@ -204,7 +205,7 @@ def _chunk_sizes(plan: Plan, usable_bytes: float) -> list[int]:
     sizes = [
         size
         for size in CHUNK_SIZES[:-1]
-        if _temporary_bytes(plan.model.config, size) <= CHUNK_SHARE * usable_bytes
+        if size * plan.model.config.step_bytes_per_row <= CHUNK_SHARE * usable_bytes
     ]
     return [max(size, options.max_num_seqs or 0) for size in [*sizes, CHUNK_SIZES[-1]]]
 
@@ -248,10 +249,6 @@ def _host_placements(plan: Plan, may_use_disk: bool) -> Iterator[Plan]:
         yield candidate
         if candidate.experts:
             yield replace(candidate, experts=replace(candidate.experts, swaps=True))
-
-
-def _temporary_bytes(config: ModelConfig, num_rows: int) -> int:
-    return STEP_BYTES_PER_CHANNEL * num_rows * config.hidden_size
 
 
 def _pool_size(options: EngineOptions, model: LoadedModel, budget_bytes: int) -> PoolSize:

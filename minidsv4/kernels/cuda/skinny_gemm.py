@@ -20,7 +20,7 @@ from minidsv4.kernels.sizes import cdiv, next_power_of_2
 
 WEIGHT_BITS = {UNQUANTIZED: 16, FP8_PER_ROW: 8, MXFP4: 4}
 MAX_ROWS = 128
-MAX_ROWS_PER_EXPERT = 12
+MAX_ROWS_PER_EXPERT = 16
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,18 @@ def _dense_tiling(expected_rows: float, out_features: int) -> Tiling:
     rows_per_sm = cdiv(out_features, current_gpu().num_sms)
     if rows_per_sm > 128 and block_m > 16:
         return Tiling(block_m, block_n=128, boxes_per_stage=2 if block_m <= 64 else 1)
-    block_n = min(64, max(16, 8 * cdiv(rows_per_sm, 8)))
+    block_n = 64 if block_m >= 64 else min(64, max(16, 8 * cdiv(rows_per_sm, 8)))
     boxes_per_stage = next_power_of_2(cdiv(192, block_m + block_n))
     return Tiling(block_m, block_n, max(2, boxes_per_stage))
 
 
-@functools.cache
-def _routed_tiling(expected_rows: float) -> Tiling:
-    return Tiling(block_m=16 if expected_rows > 2 else 8, block_n=128, boxes_per_stage=2)
+def _routed_tiling(expected_rows: float, n: int, num_rows: int, topk: int) -> Tiling:
+    if expected_rows > 8:
+        return Tiling(block_m=32, block_n=128, boxes_per_stage=2)
+    # A lone row's few tiles wait for their unpacking, which a second warpgroup speeds up.
+    if num_rows == 1 and _persistent_grid(topk * n // 128) >= _persistent_grid(topk * n // 64):
+        return Tiling(block_m=8, block_n=128, boxes_per_stage=2)
+    return Tiling(block_m=16 if expected_rows > 2 else 8, block_n=64, boxes_per_stage=4)
 
 
 def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
@@ -77,7 +81,7 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
     if gemm.routing:
         routes = gemm.routing.routes
         num_matrices, m = routes.pairs.shape
-        tiling = _routed_tiling(gemm.expected_rows)
+        tiling = _routed_tiling(gemm.expected_rows, n, *routes.topk_weights.shape)
         max_tiles = max_row_tiles(num_out_rows, num_matrices, tiling.block_m)
         row_scales = weight.max_scale
         scale_copy_bytes = math.gcd(weight.scale.shape[-1], 8 * tiling.boxes_per_stage, 16)

@@ -13,9 +13,6 @@ from minidsv4.kernels.ops.moe import SublayerOutput, to_float32
 class RMSNorm:
     weight: Tensor  # float32 [width]
     eps: float
-    # Which kinds of weights read the result. Kernels may then round it for those at once.
-    feeds_fp8: bool = False
-    feeds_fp4: bool = False
 
 
 def rms(x: Tensor, eps: float) -> Tensor:

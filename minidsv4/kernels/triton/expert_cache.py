@@ -9,8 +9,8 @@ from minidsv4.kernels.ops.expert_cache import MAX_AGE, CacheTables
 from minidsv4.kernels.sizes import next_power_of_2
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 
-# Together these keep enough reads in flight to fill the link, and take few SMs from a prefill.
-MOVE_PROGRAMS = 6
+# It takes four SMs to fill the link. Beside other kernels, four programs may share one.
+MOVE_PROGRAMS = 16
 MOVE_WARPS = 16
 MOVE_BLOCK_WORDS = 8192
 

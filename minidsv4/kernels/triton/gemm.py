@@ -92,10 +92,11 @@ def _direct_inputs(gemm: Gemm) -> tuple[Tensor, Tensor | None]:
 
 
 def _rounded_inputs(gemm: Gemm) -> tuple[Tensor, Tensor]:
+    reorder = gemm.weight.format == MXFP4
     pair_weights = None
     if gemm.routing and len(gemm.x) == gemm.routing.routes.topk_weights.numel():
         pair_weights = gemm.routing.routes.topk_weights
-    return quantize_per_token(gemm.x, gemm.weight.format == MXFP4, pair_weights)
+    return quantize_per_token(gemm.x, reorder, pair_weights)
 
 
 def _can_unpack(gemm: Gemm) -> bool:

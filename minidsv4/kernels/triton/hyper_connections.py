@@ -21,7 +21,6 @@ from minidsv4.kernels.ops.norm import RMSNorm
 from minidsv4.kernels.sizes import cdiv, next_power_of_2
 from minidsv4.kernels.triton.launch import launch, pdl_wait
 from minidsv4.kernels.triton.norm import rmsnorm_tile
-from minidsv4.kernels.triton.rounding import rounded_copy_arguments, store_rounded
 from minidsv4.kernels.triton.split_k import Partials, Splits, linear_partials, sum_partials
 from minidsv4.kernels.triton.sublayer_output import load_sublayer_output, sublayer_output_arguments
 
@@ -177,9 +176,6 @@ def hc_post_pre_kernel(
     norm_weight_ptr,
     norm_eps,
     x_ptr,  # out: the next sublayer's input
-    rounded_ptr,
-    reordered_ptr,
-    row_scale_ptr,
     N: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -205,7 +201,6 @@ def hc_post_pre_kernel(
         if norm_weight_ptr is not None:
             x = rmsnorm_tile(x, norm_weight, norm_eps, HIDDEN)
         tl.store(x_ptr + row * HIDDEN + offs_d, x, mask)
-        store_rounded(x, rounded_ptr, reordered_ptr, row_scale_ptr, row, HIDDEN)
 
 
 def _launch_post_pre(
@@ -227,7 +222,6 @@ def _launch_post_pre(
         norm_weight_ptr=norm.weight if norm else None,
         norm_eps=norm.eps if norm else 0.0,
         x_ptr=x,
-        **rounded_copy_arguments(x, norm),
         N=n,
         HIDDEN=hidden_size,
         BLOCK_D=next_power_of_2(hidden_size),
@@ -265,9 +259,6 @@ def hc_pre_v4_kernel(
     norm_weight_ptr,
     norm_eps,
     out_ptr,
-    rounded_ptr,
-    reordered_ptr,
-    row_scale_ptr,
     N: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -294,7 +285,6 @@ def hc_pre_v4_kernel(
     if norm_weight_ptr is not None:
         x = rmsnorm_tile(x, norm_weight, norm_eps, HIDDEN)
     tl.store(out_ptr + row * HIDDEN + offs_d, x, mask)
-    store_rounded(x, rounded_ptr, reordered_ptr, row_scale_ptr, row, HIDDEN)
 
 
 def _pre_from_partials(
@@ -314,7 +304,6 @@ def _pre_from_partials(
         norm_weight_ptr=norm.weight if norm else None,
         norm_eps=norm.eps if norm else 0.0,
         out_ptr=out,
-        **rounded_copy_arguments(out, norm),
         N=n,
         HIDDEN=hidden_size,
         BLOCK_D=next_power_of_2(hidden_size),

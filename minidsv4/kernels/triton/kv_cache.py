@@ -13,7 +13,6 @@ from minidsv4.kernels.triton.launch import launch, pdl_wait
 from minidsv4.kernels.triton.norm import rmsnorm_kernel, rmsnorm_tile
 from minidsv4.kernels.triton.quantization import load_dequantized, store_quantized
 from minidsv4.kernels.triton.rope import MAX_WHOLE_HEADS, load_inv_freq, rope_tile
-from minidsv4.kernels.triton.rounding import rounded_copy_arguments
 
 
 @triton.jit
@@ -131,9 +130,6 @@ def rmsnorm_and_write_kernel(
     q_weight_ptr,
     q_eps,
     q_out_ptr,
-    rounded_ptr,
-    reordered_ptr,
-    row_scale_ptr,
     kv_ptr,
     stride_kv,
     kv_weight_ptr,
@@ -152,18 +148,7 @@ def rmsnorm_and_write_kernel(
     """Grid (rows, 1, 2). Two kernels in one launch, so that neither waits for the other."""
     if tl.program_id(2) == 0:
         BLOCK_D: tl.constexpr = triton.next_power_of_2(Q_WIDTH)
-        rmsnorm_kernel(
-            q_ptr,
-            stride_q,
-            q_weight_ptr,
-            q_eps,
-            q_out_ptr,
-            rounded_ptr,
-            reordered_ptr,
-            row_scale_ptr,
-            Q_WIDTH,
-            BLOCK_D,
-        )
+        rmsnorm_kernel(q_ptr, stride_q, q_weight_ptr, q_eps, q_out_ptr, Q_WIDTH, BLOCK_D)
     else:
         norm_rope_quantize_kernel(
             kv_ptr,
@@ -204,7 +189,6 @@ def rmsnorm_and_write_entries(
         q_weight_ptr=q_norm.weight,
         q_eps=q_norm.eps,
         q_out_ptr=out,
-        **rounded_copy_arguments(out, q_norm),
         kv_ptr=kv,
         stride_kv=kv.stride(0),
         kv_weight_ptr=kv_norm.weight,

@@ -9,7 +9,6 @@ from minidsv4.kernels.ops.moe import SublayerOutput
 from minidsv4.kernels.ops.norm import RMSNorm
 from minidsv4.kernels.sizes import next_power_of_2
 from minidsv4.kernels.triton.launch import launch, pdl_wait
-from minidsv4.kernels.triton.rounding import rounded_copy_arguments, store_rounded
 from minidsv4.kernels.triton.sublayer_output import load_sublayer_output, sublayer_output_arguments
 
 
@@ -27,9 +26,6 @@ def rmsnorm_kernel(
     weight_ptr,
     eps,
     out_ptr,
-    rounded_ptr,
-    reordered_ptr,
-    row_scale_ptr,
     WIDTH: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
@@ -40,9 +36,7 @@ def rmsnorm_kernel(
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     x = tl.load(x_ptr + row * stride_x + offs_d, mask, 0).to(tl.float32)
-    out = rmsnorm_tile(x, weight, eps, WIDTH)
-    tl.store(out_ptr + row * WIDTH + offs_d, out, mask)
-    store_rounded(out, rounded_ptr, reordered_ptr, row_scale_ptr, row, WIDTH)
+    tl.store(out_ptr + row * WIDTH + offs_d, rmsnorm_tile(x, weight, eps, WIDTH), mask)
 
 
 def rmsnorm(x: Tensor, norm: RMSNorm) -> Tensor:
@@ -56,7 +50,6 @@ def rmsnorm(x: Tensor, norm: RMSNorm) -> Tensor:
         weight_ptr=norm.weight,
         eps=norm.eps,
         out_ptr=out,
-        **rounded_copy_arguments(out, norm),
         WIDTH=width,
         BLOCK_D=next_power_of_2(width),
         num_warps=8,
@@ -76,9 +69,6 @@ def fused_add_rmsnorm_kernel(
     eps,
     new_residual_ptr,
     out_ptr,
-    rounded_ptr,
-    reordered_ptr,
-    row_scale_ptr,
     HIDDEN: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -98,7 +88,6 @@ def fused_add_rmsnorm_kernel(
     tl.store(new_residual_ptr + row * HIDDEN + offs_d, new_residual, mask)
     out = rmsnorm_tile(new_residual.to(tl.float32), weight, eps, HIDDEN)
     tl.store(out_ptr + row * OUT_WIDTH + offs_d, out, offs_d < OUT_WIDTH)
-    store_rounded(out, rounded_ptr, reordered_ptr, row_scale_ptr, row, OUT_WIDTH)
 
 
 def fused_add_rmsnorm(
@@ -117,7 +106,6 @@ def fused_add_rmsnorm(
         eps=norm.eps,
         new_residual_ptr=new_residual,
         out_ptr=out,
-        **rounded_copy_arguments(out, norm),
         HIDDEN=hidden_size,
         OUT_WIDTH=out_width,
         BLOCK_D=next_power_of_2(out_width),

@@ -76,12 +76,11 @@ class DeepseekV41Loader(ModelLoader[DeepseekV41Config]):
         return engrams
 
     def load_block(self, loader: WeightLoader, layer_id: int) -> Block:
-        hidden_size = self.config.hidden_size
         return Block(
             attn=self.load_attention(loader.scope("attn"), layer_id),
             ffn=self.load_moe(loader.scope("ffn"), layer_id),
-            attn_norm=loader.rmsnorm("attn_norm", hidden_size, feeds_fp8=True),
-            ffn_norm=loader.rmsnorm("ffn_norm", hidden_size, feeds_fp8=True, feeds_fp4=True),
+            attn_norm=loader.rmsnorm("attn_norm", self.config.hidden_size),
+            ffn_norm=loader.rmsnorm("ffn_norm", self.config.hidden_size),
             hc_attn=self.load_mixer(loader, "hc_attn"),
             hc_ffn=self.load_mixer(loader, "hc_ffn"),
         )
@@ -114,7 +113,7 @@ class DeepseekV41Loader(ModelLoader[DeepseekV41Config]):
             tp=loader.tp,
             inv_freq=inv_freq,
             wq_a_wkv=loader.linear(config.hidden_size, latents),
-            q_norm=loader.rmsnorm("q_norm", config.q_lora_rank, feeds_fp8=True),
+            q_norm=loader.rmsnorm("q_norm", config.q_lora_rank),
             kv_norm=loader.rmsnorm("kv_norm", config.head_dim),
             wq_b=heads.linear(config.q_lora_rank, {"wq_b": q_size}),
             attn_sink=heads.float32("attn_sink", config.num_attention_heads),

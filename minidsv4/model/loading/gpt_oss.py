@@ -12,7 +12,7 @@ from minidsv4.kernels.ops.moe import ExpertWeights, Router
 from minidsv4.kernels.ops.quantization import MXFP4, UNQUANTIZED, QuantizedTensor
 from minidsv4.kernels.sizes import cdiv
 from minidsv4.model.layers.moe import MoE
-from minidsv4.model.llama import Attention, Block
+from minidsv4.model.llama import Attention
 from minidsv4.model.loading.llama import LlamaLoader
 from minidsv4.model.loading.sources import TensorSpec
 from minidsv4.model.loading.weights import WeightLoader, scales_spec, values_spec
@@ -25,10 +25,6 @@ def _padded(size: int) -> int:
 
 class GptOssLoader(LlamaLoader):
     config: GptOssConfig
-
-    def load_layer(self, layer_id: int) -> Block:
-        block = super().load_layer(layer_id)
-        return replace(block, ffn_norm=replace(block.ffn_norm, feeds_fp4=True))
 
     def load_attention(self, loader: WeightLoader, layer_id: int) -> Attention:
         attn_sink = loader.column_parallel().float32("sinks", self.config.num_attention_heads)

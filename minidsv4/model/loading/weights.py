@@ -114,11 +114,8 @@ class WeightLoader:
     def float32(self, name: str, *shape: int, mean: float = 0, std: float = 0) -> Tensor:
         return self.read(TensorSpec(name, shape, mean=mean, std=std), torch.float32)
 
-    def rmsnorm(
-        self, name: str, width: int, feeds_fp8: bool = False, feeds_fp4: bool = False
-    ) -> RMSNorm:
-        weight = self.float32(f"{name}.weight", width, mean=1)
-        return RMSNorm(weight, self.norm_eps, feeds_fp8, feeds_fp4)
+    def rmsnorm(self, name: str, width: int) -> RMSNorm:
+        return RMSNorm(self.float32(f"{name}.weight", width, mean=1), self.norm_eps)
 
     def embedding(self, name: str, num_rows: int, width: int) -> Tensor:
         return self.read(TensorSpec(f"{name}.weight", (num_rows, width), std=1), self.dtype)
