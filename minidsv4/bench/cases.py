@@ -218,7 +218,7 @@ class Bench:
         room = engine.limits.max_model_len - self.sizes.resume_turn - RESUMED_ANSWER_TOKENS
         history = timer.prompt(min(self.sizes.resume_history, room))
         prompt = history + timer.prompt(self.sizes.resume_turn)
-        run_requests(engine, [history], max_tokens=1)
+        (cold,) = run_requests(engine, [prompt], RESUMED_ANSWER_TOKENS)
         (intact,) = run_requests(engine, [prompt], RESUMED_ANSWER_TOKENS)
         self.results.add(
             "resume",
@@ -235,13 +235,13 @@ class Bench:
             if runs[-1].cached_tokens == 0:
                 break  # A miss is a prefill of the whole history, which needs no median.
         hit = min(run.cached_tokens for run in runs)
-        num_equal = min(_common_prefix_length(run.token_ids, intact.token_ids) for run in runs)
+        num_equal = min(_common_prefix_length(run.token_ids, cold.token_ids) for run in runs)
         self.results.add(
             "resume",
             f"turn on {len(history):,}, windows evicted",
             statistics.median(run.first_token_seconds for run in runs),
             note=f"{hit:,} cached tokens; "
-            f"the first {num_equal} of {RESUMED_ANSWER_TOKENS} tokens are equal",
+            f"the first {num_equal} of {RESUMED_ANSWER_TOKENS} tokens are a cold run's",
             cached_tokens=hit,
             equal_tokens=num_equal,
             answer_tokens=RESUMED_ANSWER_TOKENS,

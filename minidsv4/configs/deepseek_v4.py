@@ -23,13 +23,6 @@ class DeepseekV4Config(DeepseekV41Config):
     def cut(self) -> int:
         return self.num_hidden_layers - 1
 
-    @property
-    def step_bytes_per_row(self) -> int:
-        """Its queries are copied by their norm, and a layer of ratio 128 lists all its entries."""
-        query_bytes = 2 * self.num_attention_heads * self.head_dim
-        list_bytes = 20 * self.max_position_embeddings // 128
-        return super().step_bytes_per_row + query_bytes + list_bytes
-
     @model_validator(mode="before")
     @classmethod
     def _derive(cls, raw: dict[str, Any]) -> dict[str, Any]:

@@ -56,11 +56,6 @@ class ModelConfig(BaseModel):
         return self.num_hidden_layers - 1
 
     @property
-    def step_bytes_per_row(self) -> int:
-        """An estimate of a step's temporary memory, from measurements."""
-        return 60 * self.hidden_size
-
-    @property
     def page_size_multiple(self) -> int:
         """What the tokens of a cache page must be a multiple of."""
         return 1

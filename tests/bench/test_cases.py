@@ -136,8 +136,8 @@ def test_resuming_repeats_a_turn_without_its_window_pages(bench, requests, monke
     (full_pages, window_pages), after = cached_pages
     assert full_pages >= 64 // 16 and window_pages > 0
     assert after == [full_pages, 0]
-    assert lengths(requests) == [64, 80, 80]
-    assert requests[1].prompt == requests[2].prompt
+    assert lengths(requests) == [80, 80, 80]
+    assert requests[0].prompt == requests[1].prompt == requests[2].prompt
     intact, evicted = bench.results.measurements
     assert intact.figures == {"cached_tokens": 64}
     assert evicted.figures["equal_tokens"] == 16

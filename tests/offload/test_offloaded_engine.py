@@ -17,7 +17,7 @@ from minidsv4.bench.geometry import FLASH, GPT_OSS_20B, V4_FLASH
 from minidsv4.configs.files import checked_config
 from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.startup.capacity import GIB
-from minidsv4.engine.startup.plan import HOST_SHARE, make_cpu_plan
+from minidsv4.engine.startup.plan import HOST_SHARE, MIN_CONTEXT, make_cpu_plan
 from minidsv4.engine.startup.reloading import check_weights
 from minidsv4.errors import StartupError
 
@@ -196,3 +196,17 @@ def test_at_the_release_s_widths_a_cache_that_always_evicts_changes_no_bit(tmp_p
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             assert engine.expert_stats.misses > misses_before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "num_experts"), [("v41", 128), ("v4", 192), ("gpt-oss", 256)])
+def test_a_model_that_does_not_fit_plans_its_cache_and_starts(tmp_path, name, num_experts):
+    key = "num_local_experts" if name == "gpt-oss" else "n_routed_experts"
+    (tmp_path / "config.json").write_text(json.dumps(RELEASE_WIDTHS[name] | {key: num_experts}))
+    share = 12 * GIB / torch.cuda.mem_get_info()[1]
+    with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=share) as llm:
+        assert 0.2 < llm.engine.expert_cache.layout.cached_share < 1
+        assert llm.engine.limits.max_model_len >= MIN_CONTEXT
+        prompt = random.Random(0).choices(range(8192), k=5000)
+        (answer,) = llm.generate(prompt, SamplingParams(max_tokens=4, ignore_eos=True))
+        assert len(answer.token_ids) == 4 and llm.engine.expert_stats.misses

@@ -28,6 +28,9 @@ from minidsv4.model.layers.moe import MoE
 from minidsv4.offload.expert_cache import ExpertCacheLayout
 
 META = torch.device("meta")
+# What the allocator holds of a step's temporaries, for each row: measured on the benchmark models.
+STEP_BYTES_PER_HIDDEN_CHANNEL = 60
+STEP_BYTES_PER_QUERY_CHANNEL = 5
 HOST_SHARE = 0.9  # of the host's memory, which weights may take
 ENGRAM_GPU_SHARE = 0.1  # larger tables leave the GPU
 
@@ -37,6 +40,7 @@ CHUNK_SIZES = (32768, 16384, 8192, 4096, 2048, 1024)
 CHUNK_SHARE = 1 / 7  # of the usable GPU memory
 # The KV pool gets room for one request, and this share, which also covers the estimates' errors.
 KV_SHARE = 1 / 24
+MIN_KV_SHARE_BYTES = GIB
 MIN_CONTEXT = 32768  # of that request, without --max-model-len
 
 
@@ -73,6 +77,13 @@ class Plan:
         return engram_bytes + (self.experts.host_bytes if self.experts else 0)
 
     @property
+    def bytes_per_row(self) -> int:
+        config = self.model.config
+        num_heads = config.num_attention_heads // self.options.tensor_parallel_size
+        query_bytes = STEP_BYTES_PER_QUERY_CHANNEL * num_heads * config.head_dim
+        return STEP_BYTES_PER_HIDDEN_CHANNEL * config.hidden_size + query_bytes
+
+    @property
     def step_bytes(self) -> int:
         """An estimate: the largest step's temporaries, the graphs, and the requests' tables."""
         capacity = choose_capacity(self.options, META, self.model)
@@ -80,7 +91,7 @@ class Plan:
         page_tables = probe.translator.page_tables
         token_table_bytes = page_tables[0].nbytes * probe.page_size
         num_rows = capacity.max_rows + capacity.max_graph_rows  # the graphs have their own
-        temporary_bytes = num_rows * self.model.config.step_bytes_per_row
+        temporary_bytes = num_rows * self.bytes_per_row
         return temporary_bytes + GPU_HEADROOM_BYTES + page_tables.nbytes + token_table_bytes
 
     def spare_bytes(self, gpu_bytes: float) -> int:
@@ -202,11 +213,9 @@ def _chunk_sizes(plan: Plan, usable_bytes: float) -> list[int]:
     options = plan.options
     if options.max_num_batched_tokens:
         return [options.max_num_batched_tokens]
-    sizes = [
-        size
-        for size in CHUNK_SIZES[:-1]
-        if size * plan.model.config.step_bytes_per_row <= CHUNK_SHARE * usable_bytes
-    ]
+    # A cache of a given size loses nothing to larger chunks.
+    max_bytes = usable_bytes if options.expert_cache_gib else CHUNK_SHARE * usable_bytes
+    sizes = [size for size in CHUNK_SIZES[:-1] if size * plan.bytes_per_row <= max_bytes]
     return [max(size, options.max_num_seqs or 0) for size in [*sizes, CHUNK_SIZES[-1]]]
 
 
@@ -219,7 +228,7 @@ def _reserved_pool_bytes(plan: Plan, usable_bytes: float) -> int:
     num_tokens = context + choose_page_size(options, config)  # a pool has only whole pages
     one_request = options.model_copy(update={"kv_cache_tokens": num_tokens})
     request_bytes = _pool_size(one_request, plan.model, budget_bytes=0).num_bytes
-    return request_bytes + int(KV_SHARE * usable_bytes)
+    return request_bytes + max(int(KV_SHARE * usable_bytes), MIN_KV_SHARE_BYTES)
 
 
 def _fit_host(plan: Plan, host_bytes: float, may_use_disk: bool) -> Plan:

@@ -20,7 +20,7 @@ from minidsv4.kernels.sizes import cdiv, next_power_of_2
 
 WEIGHT_BITS = {UNQUANTIZED: 16, FP8_PER_ROW: 8, MXFP4: 4}
 MAX_ROWS = 128
-MAX_ROWS_PER_EXPERT = 16
+MAX_ROWS_PER_EXPERT = 24
 
 
 @dataclass(frozen=True)
