@@ -14,10 +14,14 @@ POLL_SECONDS = 0.2
 # -P keeps the working directory off the module path, which is then exactly the front end's.
 RUN_MODULE = [sys.executable, "-P", "-m"]
 WORKER_MODULE = "minidsv4.server.worker"
+# How long PyTorch's threads spin for each other before they sleep. With OpenMP's 300,000, one core
+# that is busy with a client's large body makes an engine on the CPU ten times slower.
+THREAD_SPINS = 10_000
 
 
 def _worker_environment(rank: int, num_ranks: int, rendezvous_fd: int) -> dict[str, str]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    environment.setdefault("GOMP_SPINCOUNT", str(THREAD_SPINS))
     if num_ranks == 1:
         return environment
     threads_per_rank = max(1, (os.cpu_count() or 1) // num_ranks)

@@ -5,6 +5,7 @@ those of the whole text, also with a tokenizer that treats the start of a text d
 """
 
 import re
+from array import array
 
 import tokenizers
 
@@ -26,7 +27,8 @@ def encode_segments(
     backend: tokenizers.Tokenizer, segments: list[str], special_ids: list[int], max_tokens: int
 ) -> list[int]:
     """The ids of the segments, with one of `special_ids` between each two."""
-    token_ids: list[int] = []
+    # A list's integers would pile up among other requests' objects, which then pin their memory.
+    token_ids = array("I")
     for index, text in enumerate(segments):
         if index > 0:
             token_ids.append(special_ids[index - 1])
@@ -39,9 +41,9 @@ def encode_segments(
                     num_prompt_tokens=max_tokens + 1,  # at least
                 )
             end = _find_cut(backend, text, start)
-            token_ids += _encode_chunk(backend, text, start, end)
+            token_ids.extend(_encode_chunk(backend, text, start, end))
             start = end
-    return token_ids
+    return token_ids.tolist()
 
 
 def _encode_chunk(backend: tokenizers.Tokenizer, text: str, start: int, end: int) -> list[int]:
