@@ -57,7 +57,7 @@ class Grammars:
                 [sys.executable, "-P", "-m", grammar_worker.__name__, *map(str, arguments)],
                 env=environment,
                 pass_fds=[server_end.fileno()],
-                start_new_session=True,  # Ctrl-C is for the engine's caller to handle.
+                process_group=0,  # Ctrl-C is for the engine's caller to handle.
             )
         weakref.finalize(self, _stop_fork_server, self._fork_server, self._control)
 

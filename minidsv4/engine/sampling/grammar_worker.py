@@ -34,6 +34,8 @@ MASK_ALLOWANCE_SECONDS = 0.5
 MASK_REFILL_SECONDS = 0.01
 # The compiler recurses along chains of `$ref`, and overflows a usual stack.
 STACK_BYTES = 256 << 20
+# Where cores are short, a worker then gets a third of the time that the engine does.
+NICENESS = 5
 
 
 class Compile(msgspec.Struct, tag=True):
@@ -205,6 +207,7 @@ def main() -> None:
         vocabulary = load_vocabulary(Path(folder), int(vocab_size), list(map(int, eos_token_ids)))
     except (ImportError, StartupError, ValueError) as error:
         vocabulary = str(error)
+    os.nice(NICENESS)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Workers then leave no zombies.
     with socket.socket(fileno=int(fd)) as control:
         while True:
