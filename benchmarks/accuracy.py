@@ -1,6 +1,6 @@
 """The error of the GPU's logprobs in bfloat16, against the engine in float32 on the CPU.
 
-python -m training.corpus stories.jsonl --only-held-out --tokens 8000
+python -m training.corpus stories.jsonl --only-held-out --tokens 9000
 PYTHONPATH=. python benchmarks/accuracy.py stories.jsonl
 PYTHONPATH=. python benchmarks/accuracy.py stories.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -217,7 +217,9 @@ def test_weights_leave_the_gpu_and_then_the_host_only_as_far_as_they_must():
         assert 0 < plan.spare_bytes(79.1 * GIB) < 5 * GIB  # the cache takes all the rest
         placements.append((plan.options.engram_memory, plan.experts.swaps))
     assert placements == [("host", False), ("host", True), ("disk", False), ("disk", True)]
-    assert plan.options.max_num_batched_tokens == 32768
+    assert plan.options.max_num_batched_tokens == 16384
+    of_given_size = fit_plan(resident.with_options(expert_cache_gib=25), 79.1 * GIB, math.inf)
+    assert of_given_size.options.max_num_batched_tokens == 32768
 
     assert fit_plan(resident, 400 * GIB, math.inf).experts is None
     with pytest.raises(StartupError, match=r"do not fit 1 × 16 GiB.*6\.7 are an expert cache"):
@@ -230,7 +232,9 @@ def test_plan_compares_five_cards(tmp_path, capsys):
     main(["plan", folder_with(GPT_OSS_120B, tmp_path), "--all-cards"])
     _, *lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines] == ["24", "32", "48", "80", "141"]
-    shares = [line.split()[-6] for line in lines]
+    shares = [line.split()[-7] for line in lines]
+    host_gib, least_host_gib = map(int, lines[0].split()[-3:-1])
+    assert 59 / 0.9 < host_gib < 60 / 0.9 + 1 and least_host_gib < host_gib - 8
     assert shares[3:] == ["all", "all"] and "10%" < shares[0] < shares[1] < shares[2]
 
 

@@ -77,6 +77,11 @@ class Plan:
         return engram_bytes + (self.experts.host_bytes if self.experts else 0)
 
     @property
+    def needed_host_gib(self) -> int:
+        """For all ranks, with the share that weights may not take."""
+        return math.ceil(self.host_bytes * self.options.tensor_parallel_size / HOST_SHARE / GIB)
+
+    @property
     def bytes_per_row(self) -> int:
         config = self.model.config
         num_heads = config.num_attention_heads // self.options.tensor_parallel_size
@@ -233,7 +238,7 @@ def _reserved_pool_bytes(plan: Plan, usable_bytes: float) -> int:
 
 def _fit_host(plan: Plan, host_bytes: float, may_use_disk: bool) -> Plan:
     world_size = plan.options.tensor_parallel_size
-    for candidate in _host_placements(plan, may_use_disk):
+    for candidate in host_placements(plan, may_use_disk):
         if candidate.host_bytes * world_size <= HOST_SHARE * host_bytes:
             return candidate
     parts = []
@@ -242,14 +247,13 @@ def _fit_host(plan: Plan, host_bytes: float, may_use_disk: bool) -> Plan:
         parts.append(f"{expert_gib:.1f} GiB of experts that no GPU has room for")
     if candidate.options.engram_memory == "host":
         parts.append(f"{candidate.engram_bytes * world_size / GIB:.1f} GiB of Engram's tables")
-    needed_gib = math.ceil(candidate.host_bytes * world_size / HOST_SHARE / GIB)
     raise StartupError(
-        f"{' and '.join(parts)} need {needed_gib} GiB of host memory, "
+        f"{' and '.join(parts)} need {candidate.needed_host_gib} GiB of host memory, "
         f"but there are {host_bytes / GIB:.0f}"
     )
 
 
-def _host_placements(plan: Plan, may_use_disk: bool) -> Iterator[Plan]:
+def host_placements(plan: Plan, may_use_disk: bool) -> Iterator[Plan]:
     """The fastest first, and the smallest last. Only the disk makes a step wait for the host."""
     by_engram = [plan]
     if may_use_disk and plan.options.engram_memory == "host":

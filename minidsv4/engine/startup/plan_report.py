@@ -1,13 +1,19 @@
 """What `minidsv4 plan` prints: where the weights go, and the speed to expect."""
 
-import math
 from dataclasses import dataclass
 
 from minidsv4.configs.model import ModelConfig
 from minidsv4.configs.options import EngineOptions
 from minidsv4.engine.startup.capacity import GIB
 from minidsv4.engine.startup.loading import choose_max_rows
-from minidsv4.engine.startup.plan import HOST_SHARE, META, Plan, fit_plan, make_plan, resident_plan
+from minidsv4.engine.startup.plan import (
+    META,
+    Plan,
+    fit_plan,
+    host_placements,
+    make_plan,
+    resident_plan,
+)
 from minidsv4.errors import StartupError
 from minidsv4.kernels.sizes import cdiv
 from minidsv4.model.footprint import dense_bytes, find_all
@@ -15,6 +21,7 @@ from minidsv4.model.layers.moe import MoE
 from minidsv4.offload.locality import expected_hit_rate
 
 STEP_OVER_FLOOR = 1.5  # at batch 1, the three benchmark models take 1.4 to 1.6 times their floor
+SWAPPING_LINK_SHARE = 0.7  # of the link's speed, when as many bytes go the other way
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,11 @@ class Speed:
         return 1 / (STEP_OVER_FLOOR * self.floor_seconds + self.miss_seconds)
 
 
+def _link_speed(plan: Plan, card: Card) -> float:
+    swaps = plan.experts and plan.experts.swaps
+    return card.link_bandwidth * (SWAPPING_LINK_SHARE if swaps else 1)
+
+
 def expected_speed(plan: Plan, card: Card) -> Speed:
     model = plan.model.model
     world_size = plan.options.tensor_parallel_size
@@ -57,7 +69,7 @@ def expected_speed(plan: Plan, card: Card) -> Speed:
     return Speed(
         floor_seconds=(dense_bytes(model) + routed_bytes) / card.bandwidth,
         hit_rate=hit_rate,
-        miss_seconds=(1 - hit_rate) * routed_bytes / card.link_bandwidth,
+        miss_seconds=(1 - hit_rate) * routed_bytes / _link_speed(plan, card),
     )
 
 
@@ -77,13 +89,14 @@ def describe(options: EngineOptions, config: ModelConfig, card: Card, host_bytes
         rows["Engram's tables"] = f"{plan.engram_bytes * world_size / GIB:.2f} GiB, {_engram(plan)}"
     if experts := plan.experts:
         chunk_rows = plan.options.max_num_batched_tokens or 0
-        chunk_seconds = experts.num_uncached * experts.expert_bytes / card.link_bandwidth
+        link_speed = _link_speed(plan, card)
+        chunk_seconds = experts.num_uncached * experts.expert_bytes / link_speed
         rows |= {
             "expert cache": experts.describe(),
             "misses per token": f"{speed.miss_seconds * 1e3:.2f} ms at "
-            f"{card.link_bandwidth / 1e9:g} GB/s, with {speed.hit_rate:.0%} hits",
+            f"{link_speed / 1e9:.3g} GB/s, with {speed.hit_rate:.0%} hits",
             "decode": f"about {speed.tokens_per_second:.0f} tokens/s for one request",
-            "prefill": f"at least {chunk_seconds:.1f} s for each chunk of {chunk_rows:,} tokens",
+            "prefill": f"about {chunk_seconds:.1f} s for each chunk of {chunk_rows:,} tokens",
         }
     title = f"{config.model_type} on {world_size} × {card.memory_bytes / GIB:.0f} GiB"
     return "\n".join([title, *(f"{name:<19}{text}" for name, text in rows.items())])
@@ -92,8 +105,9 @@ def describe(options: EngineOptions, config: ModelConfig, card: Card, host_bytes
 def describe_cards(options: EngineOptions, config: ModelConfig, host_bytes: float) -> str:
     """One line for each card."""
     resident = resident_plan(options, config)
-    columns = "{:<21}{:>8}{:>6}{:>10}{:>8}{:>10}  {}"
-    lines = [columns.format("card", "cached", "hits", "tokens/s", "chunk", "host GiB", "Engram")]
+    columns = "{:<21}{:>8}{:>6}{:>10}{:>8}{:>10}{:>10}  {}"
+    titles = ["card", "cached", "hits", "tokens/s", "chunk", "host GiB", "at least", "Engram"]
+    lines = [columns.format(*titles)]
     for name, card in CARDS.items():
         try:
             plan = fit_plan(resident, card.memory_bytes, host_bytes)
@@ -101,13 +115,15 @@ def describe_cards(options: EngineOptions, config: ModelConfig, host_bytes: floa
             lines.append(f"{name:<21}{error}")
             continue
         speed = expected_speed(plan, card)
+        *_, smallest = host_placements(plan, may_use_disk=options.engram_memory == "auto")
         line = columns.format(
             name,
             f"{plan.experts.cached_share:.0%}" if plan.experts else "all",
             f"{speed.hit_rate:.0%}",
             f"{speed.tokens_per_second:.0f}",
             f"{choose_max_rows(plan.options, META):,}",
-            math.ceil(plan.host_bytes * options.tensor_parallel_size / HOST_SHARE / GIB),
+            plan.needed_host_gib,
+            smallest.needed_host_gib,
             _engram(plan) if plan.engram_bytes else "none",
         )
         lines.append(line)
