@@ -133,7 +133,9 @@ def test_one_engine_gives_the_floors_of_decodes_and_prefills(tmp_path):
     assert uniform.floor_seconds == constant.seconds + uniform.figures["bytes_moved"] / 1e6
     assert [prefill.figures["rows"] for prefill in prefills] == [100, 100]
     uncached_bytes = (64 - cache.num_slots) * cache.expert_bytes
-    assert uncached_bytes / 2 < prefills[-1].floor_seconds * 1e6 <= uncached_bytes
+    for prefill in prefills:
+        copied_bytes = min(prefill.figures["bytes_moved"], uncached_bytes)
+        assert prefill.floor_seconds == copied_bytes / 1e6 > 0
     assert after.figures.keys() == {"hit_rate", "hit_rate_before"}
 
 

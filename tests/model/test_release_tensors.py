@@ -200,7 +200,7 @@ def test_plan_says_what_fits_and_what_would(tmp_path, capsys):
         and 0.5 < float(figures["floor per token"]) < 1
     )
     with pytest.raises(
-        SystemExit, match=r"GiB of experts.*there are 64; it fits with --tensor-parallel-size 8"
+        SystemExit, match=r"GiB of experts.*there are 64; it fits with --tensor-parallel-size 4"
     ):
         main(["plan", str(tmp_path), "--tensor-parallel-size", "2", "--host-memory-gib", "64"])
     with pytest.raises(SystemExit, match="these do: 1, 2, 4, 8"):

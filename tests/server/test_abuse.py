@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import os
 import resource
 import socket
 import subprocess
@@ -67,6 +68,16 @@ def test_each_key_works_and_none_reaches_the_log_or_a_workers_arguments(guarded)
     children = psutil.Process(guarded.process.pid).children(recursive=True)
     shown = guarded.log.read_text() + str([child.cmdline() for child in children])
     assert "first-key" not in shown and "second-key" not in shown
+
+
+def test_the_engine_comes_before_grammar_workers_and_does_not_spin_for_long(guarded):
+    guarded.http.post(abuses.COMPLETIONS, content=abuses.with_schema({"const": "a"}))
+    (engine,) = psutil.Process(guarded.process.pid).children()
+    (fork_server,) = engine.children()
+    assert fork_server.nice() == min(engine.nice() + 5, 19)
+    assert os.getsid(fork_server.pid) == os.getsid(engine.pid)  # or its niceness would not count
+    assert os.getpgid(fork_server.pid) != os.getpgid(engine.pid)  # or it would get Ctrl-C
+    assert engine.environ()["GOMP_SPINCOUNT"] == ENVIRONMENT.get("GOMP_SPINCOUNT", "10000")
 
 
 def test_the_descriptor_limit_is_raised(guarded):
