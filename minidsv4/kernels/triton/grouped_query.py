@@ -252,8 +252,9 @@ def grouped_query_kernel(
 
             out_heads = rows * NUM_KV_HEADS * GROUP_SIZE + heads
             out_ptrs = out_ptr + out_heads[:, None] * HEAD_DIM + offs_d
+            out = acc / row_sum[:, None]  # inside the branch, Triton fails to compile it for sm_100
             if item.num_splits == 1:
-                tl.store(out_ptrs, acc / row_sum[:, None], mask_q[:, None] & mask_d)
+                tl.store(out_ptrs, out, mask_q[:, None] & mask_d)
             elif partials_ptr is not None:
                 unit = item.first_partial * NUM_KV_HEADS + kv_head
                 indices = unit * BLOCK_Q + offs_q
