@@ -30,14 +30,14 @@ def map_tensors(function: Callable[..., Tensor], tree: Tree, *others: Tree) -> T
 
 
 def upload(values: Any, device: torch.device, dtype: type = np.int64) -> Tensor:
-    return _host_tensor(np.asarray(values, dtype), device).to(device, non_blocking=True)
+    return _staging_tensor(np.asarray(values, dtype), device).to(device, non_blocking=True)
 
 
 def upload_into(target: Tensor, values: np.ndarray) -> None:
-    target.copy_(_host_tensor(values, target.device), non_blocking=True)
+    target.copy_(_staging_tensor(values, target.device), non_blocking=True)
 
 
-def _host_tensor(values: np.ndarray, destination: torch.device) -> Tensor:
+def _staging_tensor(values: np.ndarray, destination: torch.device) -> Tensor:
     """Only a copy from pinned memory lets the host go on at once."""
     host = torch.from_numpy(values)
     return host.pin_memory() if destination.type == "cuda" else host

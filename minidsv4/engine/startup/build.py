@@ -46,9 +46,10 @@ def place_weights(
     if is_narrow and not options.expert_cache_gib:
         return options, None
 
+    local_bytes = options.host_memory_gib * GIB if options.host_memory_gib else host_memory_bytes()
+    num_hosts = tp.world_size / num_local_ranks(options)
     # Ranks must plan alike, so the smallest GPU and host count.
-    host_bytes = (options.host_memory_gib or 0) * GIB or host_memory_bytes()
-    host_bytes = tp.min(int(host_bytes * tp.world_size / num_local_ranks(options)))
+    host_bytes = tp.min(int(local_bytes * num_hosts))
     if device.type == "cuda":
         plan = make_plan(options, config, tp.min(torch.cuda.mem_get_info()[1]), host_bytes)
     else:
