@@ -215,6 +215,7 @@ class Engine:
             self.counters.proposed_tokens += step.num_proposals
             self.counters.accepted_tokens += num_accepted
         if self.expert_cache:
+            assert result.expert_totals is not None
             misses_before = self.expert_stats.misses
             self.expert_stats = self.expert_cache.stats(result.expert_totals)
             if self.budget and not step.prefills:

@@ -8,6 +8,7 @@ model's, and read the same bytes from another address.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class ExpertCacheLayout:
     # Whether the host holds only the experts that are not cached. A miss then swaps two of them.
     swaps: bool
 
-    @property
+    @cached_property
     def expert_bytes(self) -> int:
         return sum(part[0].nbytes for part in _parts(self.template))
 
@@ -88,14 +89,12 @@ class ExpertCache:
         """The weights come later, through each layer's `load`."""
         assert layout.min_slots <= layout.num_slots <= layout.num_experts
         self.layout = layout
-        self.num_slots = layout.num_slots
-        self.expert_bytes = layout.expert_bytes
         self.pool = ExpertWeights(
-            gate_up=_empty_stack(layout.template.gate_up, self.num_slots, device),
-            down=_empty_stack(layout.template.down, self.num_slots, device),
+            gate_up=_empty_stack(layout.template.gate_up, layout.num_slots, device),
+            down=_empty_stack(layout.template.down, layout.num_slots, device),
         )
         self.parts = _parts(self.pool)
-        self.host = host_tensor(layout.num_host_rows, self.expert_bytes // 4, torch.int32, device)
+        self.host = host_tensor(layout.num_host_rows, layout.expert_bytes // 4, torch.int32, device)
         self.tables = _initial_tables(layout, device)
         self.num_decode_rows = torch.zeros(1, dtype=torch.int64, device=device)
         self.copy_stream = SideStream(forks_eagerly=True)
@@ -105,10 +104,10 @@ class ExpertCache:
         """So many of the step's first rows are decodes and proposals, whose experts are kept."""
         self.num_decode_rows.fill_(num_decode_rows)
 
-    def stats(self, totals: Tensor | None = None) -> ExpertCacheStats:
-        """From a copy of `tables.totals`. Without one, this waits for the device."""
-        hits, misses = (self.tables.totals if totals is None else totals).tolist()
-        return ExpertCacheStats(hits, misses, bytes_moved=misses * self.expert_bytes)
+    def stats(self, totals: Tensor) -> ExpertCacheStats:
+        """From `tables.totals`, or their sum over the ranks."""
+        hits, misses = totals.tolist()
+        return ExpertCacheStats(hits, misses, bytes_moved=misses * self.layout.expert_bytes)
 
 
 class CachedLayer:

@@ -193,7 +193,7 @@ class Metrics(Collector):
         expert_hits = stats.expert_hits - old_stats.expert_hits
         expert_lookups = expert_hits + stats.expert_misses - old_stats.expert_misses
         if expert_lookups:
-            description += f", {expert_hits / expert_lookups:.0%} of experts cached"
+            description += f", {expert_hits / expert_lookups:.0%} expert cache hits"
         if stats.prefill_tokens:
             description += (
                 f"; prefilled {stats.prefilled_tokens:,} of {stats.prefill_tokens:,} tokens"

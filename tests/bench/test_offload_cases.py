@@ -125,14 +125,14 @@ def test_one_engine_gives_the_floors_of_decodes_and_prefills(tmp_path):
         cache = bench.llm.engine.expert_cache
 
     _, constant, synthetic, uniform, *prefills, after = results.measurements
-    assert cache.num_slots == 32
+    assert cache.layout.num_slots == 32
     assert constant.figures["hit_rate"] == 1
     assert "synthetic" in synthetic.name and "uniform" in uniform.name
     assert synthetic.figures["hit_rate"] > uniform.figures["hit_rate"]
     assert uniform.figures["tokens_per_second"] == 2 / uniform.seconds
     assert uniform.floor_seconds == constant.seconds + uniform.figures["bytes_moved"] / 1e6
     assert [prefill.figures["rows"] for prefill in prefills] == [100, 100]
-    uncached_bytes = (64 - cache.num_slots) * cache.expert_bytes
+    uncached_bytes = (64 - cache.layout.num_slots) * cache.layout.expert_bytes
     for prefill in prefills:
         copied_bytes = min(prefill.figures["bytes_moved"], uncached_bytes)
         assert prefill.floor_seconds == copied_bytes / 1e6 > 0

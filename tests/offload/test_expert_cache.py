@@ -16,6 +16,10 @@ NUM_EXPERTS = 8
 TOPK = 2
 
 
+def totals(cache):
+    return cache.stats(cache.tables.totals)
+
+
 class Layers:
     """A cache, and every expert's true weights."""
 
@@ -37,7 +41,7 @@ class Layers:
 
     def step(self, choices, num_decode_rows=None, num_padding=0):
         """`choices` is [layers, rows, topk]. Returns the misses, and checks what a GEMM reads."""
-        before = self.cache.stats().misses
+        before = totals(self.cache).misses
         num_rows = len(choices[0])
         num_real = num_rows - num_padding
         self.cache.begin_step(num_rows if num_decode_rows is None else num_decode_rows)
@@ -50,8 +54,8 @@ class Layers:
                 for part in ("data", "scale", "max_scale"):
                     cached, expected = (getattr(vars(x)[name], part) for x in (layer.weights, true))
                     assert torch.equal(cached[layer.slots[experts]], expected[experts])
-            assert 0 <= layer.slots.min() <= layer.slots.max() < self.cache.num_slots
-        return self.cache.stats().misses - before
+            assert 0 <= layer.slots.min() <= layer.slots.max() < self.cache.layout.num_slots
+        return totals(self.cache).misses - before
 
 
 def random_choices(rng, num_rows, num_layers=4, experts=range(NUM_EXPERTS)):
@@ -104,7 +108,7 @@ def test_padding_and_other_ranks_experts_move_nothing():
         for num_rows in (3, 8):
             layers.step(random_choices(random.Random(0), num_rows), num_padding=num_rows)
     layers.step([[[-1, NUM_EXPERTS]]] * 4)
-    assert layers.cache.stats().hits == layers.cache.stats().misses == 0
+    assert totals(layers.cache).hits == totals(layers.cache).misses == 0
 
 
 @pytest.mark.parametrize(
@@ -125,4 +129,4 @@ def test_the_kernels_follow_the_definitions(swaps, width, num_steps, monkeypatch
         actual, expected = (caches[on].cache for on in (True, False))
         for name in ("slot_of", "host_row_of", "key_in_slot", "last_decoded", "totals"):
             assert torch.equal(vars(actual.tables)[name].cpu(), vars(expected.tables)[name]), name
-    assert torch.equal(actual.host, expected.host) and actual.stats().misses > num_steps
+    assert torch.equal(actual.host, expected.host) and totals(actual).misses > num_steps

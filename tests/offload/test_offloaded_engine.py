@@ -53,10 +53,14 @@ def test_a_tiny_cache_gives_the_resident_answers(target, pool, num_layers, swaps
         engine = engine_for(model, target, **options, **cache_options)
         assert run(engine, *JOBS) == expected
     cache = engine.expert_cache
-    assert cache.layout.swaps == swaps and cache.num_slots == num_layers * cache.layout.min_slots
-    assert len(cache.host) == cache.layout.num_experts - swaps * cache.num_slots
+    assert (
+        cache.layout.swaps == swaps
+        and cache.layout.num_slots == num_layers * cache.layout.min_slots
+    )
+    assert len(cache.host) == cache.layout.num_experts - swaps * cache.layout.num_slots
     stats = engine.expert_stats
-    assert stats == cache.stats() and stats.bytes_moved == stats.misses * cache.expert_bytes
+    assert stats == cache.stats(cache.tables.totals)
+    assert stats.bytes_moved == stats.misses * cache.layout.expert_bytes
     assert stats.misses > engine.counters.steps
 
 

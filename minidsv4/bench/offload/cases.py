@@ -110,11 +110,12 @@ class OffloadBench:
         if cache is None:
             raise CaseError("every expert is resident: pass --expert-cache-share or --gpu-memory")
         if is_new:
+            layout = cache.layout
             print(
-                f"{cache.num_slots:,} of {self.shape.total_experts:,} experts are cached "
-                f"({cache.num_slots / self.shape.total_experts:.1%}), "
-                f"of {cache.expert_bytes / 1e6:.1f} MB each; "
-                f"the host holds {'the others' if cache.layout.swaps else 'all'}; "
+                f"{layout.num_slots:,} of {self.shape.total_experts:,} experts are cached "
+                f"({layout.num_slots / self.shape.total_experts:.1%}), "
+                f"of {layout.expert_bytes / 1e6:.1f} MB each; "
+                f"the host holds {'the others' if layout.swaps else 'all'}; "
                 f"chunks have up to {llm.engine.scheduler.max_rows:,} rows",
                 flush=True,
             )
@@ -196,10 +197,10 @@ class OffloadBench:
         floor = None
         note = f"{num_tokens / seconds:,.0f} tokens/s, {bytes_moved / 1e9:.1f} GB moved"
         if self.link_speed and self.bench.ceilings:
-            cache = engine.expert_cache
-            assert cache
+            assert engine.expert_cache
+            layout = engine.expert_cache.layout
             # Moving an expert again for a later chunk is the engine's choice, and not in a floor.
-            uncached_bytes = (self.shape.total_experts - cache.num_slots) * cache.expert_bytes
+            uncached_bytes = (self.shape.total_experts - layout.num_slots) * layout.expert_bytes
             floor = min(bytes_moved, uncached_bytes) / self.link_speed
             note += f" ({bytes_moved / self.link_speed * 1e3:,.0f} ms)"
             if isinstance(engine.model, DeepseekV41):

@@ -11,14 +11,15 @@ from torch import Tensor
 from minidsv4.kernels.dispatch import custom_op
 from minidsv4.kernels.ops.quantization import QuantizedTensor, fold_scales
 
-SMALL_WEIGHT_BYTES = 1 << 20
+MAX_REMEMBERED_BYTES = 1 << 20
+MIN_ONEDNN_BYTES = 1 << 20
 
 _dequantize_once = functools.lru_cache(maxsize=256)(QuantizedTensor.dequantize)
 
 
 def dequantize_weight(weight: QuantizedTensor) -> Tensor:
     """Small weights are remembered, as dequantising would be most of a small model's step."""
-    if weight.nbytes <= SMALL_WEIGHT_BYTES:
+    if weight.nbytes <= MAX_REMEMBERED_BYTES:
         return _dequantize_once(weight)
     return weight.dequantize()
 
@@ -78,7 +79,7 @@ def linear(x: Tensor, weight: QuantizedTensor, activation: SwiGLU | None = None)
 def linear_unquantized(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """From x [rows, in] to [rows, out]. All have the activations' type."""
     # On a CPU, oneDNN can be twice as fast as the BLAS that PyTorch would call.
-    suits_onednn = x.is_cpu and x.dtype == torch.float32 and weight.nbytes > SMALL_WEIGHT_BYTES
+    suits_onednn = x.is_cpu and x.dtype == torch.float32 and weight.nbytes > MIN_ONEDNN_BYTES
     if suits_onednn and torch.backends.mkldnn.is_available():
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)

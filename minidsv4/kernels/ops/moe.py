@@ -12,7 +12,7 @@ from torch import Tensor
 
 from minidsv4.kernels.dispatch import custom_op
 from minidsv4.kernels.ops.linear import (
-    SMALL_WEIGHT_BYTES,
+    MAX_REMEMBERED_BYTES,
     SwiGLU,
     dequantize_weight,
     linear_float32,
@@ -125,7 +125,7 @@ def _expert_linear(
 ) -> Tensor:
     if slots is not None:  # a cache changes, so it must not be remembered
         weight = stack[int(slots[expert])].dequantize()
-    elif stack.nbytes <= SMALL_WEIGHT_BYTES:
+    elif stack.nbytes <= MAX_REMEMBERED_BYTES:
         weight = dequantize_weight(stack)[expert]
     else:
         weight = stack[expert].dequantize()

@@ -18,7 +18,6 @@ from minidsv4.kernels.cuda import moe_gemm, skinny_gemm
 from minidsv4.kernels.gemm import Gemm
 from minidsv4.kernels.gpu import current_gpu
 from minidsv4.kernels.invariance import is_batch_invariant
-from minidsv4.kernels.ops.linear import SMALL_WEIGHT_BYTES
 from minidsv4.kernels.ops.quantization import FP8_PER_ROW, MXFP4, UNQUANTIZED, QuantizedTensor
 from minidsv4.kernels.sizes import cdiv
 from minidsv4.kernels.triton.dot import dot
@@ -33,6 +32,7 @@ from minidsv4.kernels.triton.launch import launch, pdl_wait_then_launch_dependen
 from minidsv4.kernels.triton.quantization import load_dequantized, unpack_e4m3
 from minidsv4.kernels.triton.rounding import quantize_per_token
 
+SMALL_WEIGHT_BYTES = 1 << 20  # up to this, inputs are not rounded to FP8
 MAX_UNPACKED_ROWS = 32  # where FP8 arithmetic is the alternative
 INVARIANT_TILING_ROWS = 64  # a compromise between decodes and prefills
 MAX_GROUP_M = 8  # row tiles that go through the weights together
@@ -264,7 +264,9 @@ def _run_triton_gemm(gemm: Gemm, out: Tensor, tiling_rows: float) -> None:
 
     num_rows = len(x)
     num_out_rows, out_width = out.shape
-    num_groups, in_features, out_features = gemm.num_groups, gemm.in_features, gemm.out_features
+    num_groups = gemm.num_groups
+    in_features = gemm.in_features
+    out_features = gemm.out_features
     activation = gemm.activation
     routes = gemm.routing.routes if gemm.routing else None
     num_experts, capacity = routes.pairs.shape if routes else (1, num_rows)

@@ -44,9 +44,9 @@ from minidsv4.kernels.triton.work_list import (
 
 MAX_UNLISTED_ROWS = 64
 MAX_LISTED_ROWS = 8192  # one program makes a list, and a longer one takes a minute to compile
-MAX_GRID_Y = 65535
 PROGRAMS_PER_SM = 2  # that run at once, at least
 SPARE_PROGRAMS_PER_SM = 8  # for the items beyond a prefill's: decodes and splits
+
 MIN_DOT_SIZE = 16  # of each axis of a tile product
 MAX_ACCUMULATOR_SIZE = 64 * 256  # with more floats, the registers would not do
 SCRATCH_BYTES = 4096  # of shared memory, for slots and reductions
@@ -302,6 +302,12 @@ def _fit_tiling(
     return tiling
 
 
+def _splits_of_a_row(num_rows: int, num_kv_heads: int, window: int | None, tiling: Tiling) -> int:
+    splits_to_fill_gpu = 2 * PROGRAMS_TO_FILL_GPU // (next_power_of_2(num_rows) * num_kv_heads)
+    num_key_tiles = cdiv(window, tiling.block_n) if window else MAX_SPLITS.value
+    return max(1, min(splits_to_fill_gpu, num_key_tiles, MAX_SPLITS.value))
+
+
 def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, has_many_rows: bool) -> Tensor:
     num_rows, num_heads, head_dim = q.shape
     num_kv_heads = kv.cache.shape[2]
@@ -320,12 +326,10 @@ def _run(q: Tensor, kv: PagedKV, attn_sink: Tensor | None, has_many_rows: bool) 
         work = plan_work(kv, tile_rows, PROGRAMS_PER_SM)
         max_partials = work.max_partials
         spare_programs = cdiv(SPARE_PROGRAMS_PER_SM * current_gpu().num_sms, num_kv_heads)
-        num_programs = min(cdiv(num_rows, tile_rows) + spare_programs, len(work.items), MAX_GRID_Y)
+        num_programs = min(cdiv(num_rows, tile_rows) + spare_programs, len(work.items))
     else:
-        splits_to_fill_gpu = 2 * PROGRAMS_TO_FILL_GPU // (next_power_of_2(num_rows) * num_kv_heads)
-        num_key_tiles = cdiv(kv.window, tiling.block_n) if kv.window else MAX_SPLITS.value
         if not is_invariant:
-            max_splits = max(1, min(splits_to_fill_gpu, num_key_tiles, MAX_SPLITS.value))
+            max_splits = _splits_of_a_row(num_rows, num_kv_heads, kv.window, tiling)
         num_programs = num_rows * max_splits
         max_partials = num_programs if max_splits > 1 else 0
 
