@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -66,6 +67,12 @@ def until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return result
+
+
+def together(*calls):
+    """Their results. On the tiny model, a step takes as long for several requests as for one."""
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(lambda call: call(), calls))
 
 
 def events(response):

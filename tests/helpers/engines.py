@@ -159,8 +159,12 @@ def fill(engine, space, byte, pages=None):
     """Set `pages`, or else all pages, without waiting for the device: steps must still overlap."""
     pages = pages or range(engine.pool.layout.num_pages[space] + 1)
     indices = upload(pages, torch.device(engine.options.device))
+    word = int.from_bytes([byte] * 4, signed=True)
     for buffer in pool_bytes(engine, space):
-        buffer.index_fill_(0, indices, byte)
+        if buffer.shape[2] % 4:
+            buffer.index_fill_(0, indices, byte)
+        else:  # four times as fast
+            buffer.view(torch.int32).index_fill_(0, indices, word)
 
 
 def assert_partitioned(cache, allocations, num_pages):

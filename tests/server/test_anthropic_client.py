@@ -5,7 +5,7 @@ import json
 import anthropic
 import jsonschema
 import pytest
-from serving import BRIEF, EOS, HELLO, THINKING_END, WEATHER
+from serving import BRIEF, EOS, HELLO, THINKING_END, WEATHER, together
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER}]
 NO_THINKING = {"type": "disabled"}
@@ -22,9 +22,13 @@ def client(server):
 def ask(client, bias=BRIEF, **fields):
     """The answer, which must be the same streamed."""
     fields = {"model": "tiny", "messages": HELLO, "max_tokens": 300} | fields
-    whole = client.messages.create(**fields, extra_body={"seed": 2, "logit_bias": bias})
-    with client.messages.stream(**fields, extra_body={"seed": 2, "logit_bias": bias}) as stream:
-        streamed = stream.get_final_message()
+    fields["extra_body"] = {"seed": 2, "logit_bias": bias}
+
+    def stream_answer():
+        with client.messages.stream(**fields) as stream:
+            return stream.get_final_message()
+
+    whole, streamed = together(lambda: client.messages.create(**fields), stream_answer)
     same = {
         "content": {"__all__": {"type", "text", "thinking", "name", "input"}},
         "stop_reason": True,

@@ -1,13 +1,14 @@
 """The openai package, validating every response strictly, against a real server."""
 
 import json
+from functools import partial
 from typing import Literal
 
 import jsonschema
 import openai
 import pydantic
 import pytest
-from serving import BRIEF, DSML, EOS, HELLO, THINKING_END, TOKENIZER, WEATHER
+from serving import BRIEF, DSML, EOS, HELLO, THINKING_END, TOKENIZER, WEATHER, together
 
 NOTE = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 FUNCTIONS = [
@@ -41,9 +42,9 @@ def ask(client, **fields):
         "max_tokens": 300,
         "logit_bias": BRIEF,
     } | fields
-    whole = client.chat.completions.create(**fields)
-    *chunks, last = client.chat.completions.create(
-        **fields, stream=True, stream_options={"include_usage": True}
+    create = partial(client.chat.completions.create, **fields)
+    whole, (*chunks, last) = together(
+        create, lambda: list(create(stream=True, stream_options={"include_usage": True}))
     )
     assert last.choices == [] and not any(chunk.usage for chunk in chunks)
     assert last.usage.completion_tokens == whole.usage.completion_tokens
@@ -139,9 +140,7 @@ def test_a_stop_string_ends_the_content_and_its_count(client):
     )
 
 
-@pytest.mark.parametrize("thinking", [{}, {"reasoning_effort": "high"}])
-@pytest.mark.parametrize("name", [None, "weather", "note"])
-def test_tool_choice_is_enforced(client, name, thinking):
+def assert_tool_choice_is_enforced(client, name, thinking):
     choice = {"type": "function", "function": {"name": name}} if name else "required"
     fields = {
         "tools": TOOLS,
@@ -155,6 +154,15 @@ def test_tool_choice_is_enforced(client, name, thinking):
     assert answer.finish_reason == "tool_calls" and name in (None, call.function.name)
     assert (getattr(answer.message, "reasoning_content", None) is not None) == bool(thinking)
     jsonschema.validate(json.loads(call.function.arguments), SCHEMAS[call.function.name])
+
+
+def test_tool_choice_is_enforced(client):
+    checks = [
+        partial(assert_tool_choice_is_enforced, client, name, thinking)
+        for name in (None, "weather", "note")
+        for thinking in ({}, {"reasoning_effort": "high"})
+    ]
+    together(*checks)
 
 
 def test_a_strict_tool_holds_when_the_model_chooses_to_call(client):

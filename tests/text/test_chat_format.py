@@ -28,6 +28,7 @@ from minidsv4.text.tokenizer import Tokenizer
 DEEPSEEK = ChatFormat(Tokenizer(EngineOptions(model=str(SMALL))), "deepseek_v41", 4096)
 V4 = ChatFormat(DEEPSEEK.tokenizer, "deepseek_v4", 4096)
 RECIPE_TOKENIZER = recipe.Tokenizer.from_file(str(SMALL / "tokenizer.json"))
+PROMPT_WITH_TOOLS = build_prompt(DEEPSEEK, tools=TOOLS)
 both_versions = pytest.mark.parametrize("chat_format", [DEEPSEEK, V4], ids=["v41", "v4"])
 
 
@@ -51,7 +52,7 @@ def written(content, calls, chat_format):
 
 
 def parse(pieces, stream, reason):
-    parser = start_parser(build_prompt(DEEPSEEK, tools=TOOLS), stream)
+    parser = start_parser(PROMPT_WITH_TOOLS, stream)
     for piece in pieces:
         parser.feed(piece, 1)
     parser.finish(reason)
