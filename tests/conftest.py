@@ -11,7 +11,20 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="ignore the `sample` marks")
+
+
+def is_left_out(item):
+    sample = item.get_closest_marker("sample")
+    if not sample or item.get_closest_marker("gpu") or item.config.getoption("--all-cases"):
+        return False
+    return not any(words in item.callspec.id for words in sample.args)
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -126,6 +126,7 @@ def test_presence_frequency_and_bias_follow_openais_formula(plain, monkeypatch):
     ("device", "overlap"),
     [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=pytest.mark.gpu)],
 )
+@pytest.mark.sample("False-False", "True-True")
 def test_speculation_changes_no_penalised_or_constrained_answer(
     monkeypatch, device, overlap, grammars
 ):

@@ -82,6 +82,7 @@ def assert_only_changed(engine, before, rows):
 @pytest.mark.parametrize(
     "pool", ["v41-rounded", "v41", "v4", "v4-128-rounded", "llama", "static", "unified"]
 )
+@pytest.mark.sample("v41-rounded", "v4-cpu", "unified")
 def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, pool):
     def serve(junk):
         engine = bfloat16_engine(pool, target, overlap=False)
@@ -127,6 +128,7 @@ def test_capture_and_padding_write_only_to_the_sink_and_never_read_it(target, po
 
 @on([PADDED, TRITON])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sample("bounded")
 def test_graphs_with_dspark_give_the_plain_cpu_run(target, mode):
     engine = engine_for(CHECKPOINT, target, proposals=3, decoder_replay=mode, overlap=True)
     assert_plain(engine, *JOBS)

@@ -111,6 +111,17 @@ def case(pool, seed):
 
 
 @pytest.mark.parametrize(("target", "pool", "mode", "seed"), CASES)
+@pytest.mark.sample(
+    "v41-off-9",
+    "v41-exact-8",
+    "v41-bounded-10",
+    "v41-bounded-4",
+    "llama",
+    "static",
+    "unified",
+    "v4-bounded-4",
+    "v4-128-bounded-7",
+)
 def test_any_schedule_gives_the_same_answers(target, pool, mode, seed):
     jobs, options = case(pool, seed)
     check = assert_reference if pool == "v41" else assert_plain
@@ -146,6 +157,7 @@ TRAFFIC += [
 
 
 @pytest.mark.parametrize(("pool", "mode", "seed"), TRAFFIC)
+@pytest.mark.sample("exact", "v4-", "unified")
 def test_rebuilds_siblings_and_shared_steps_give_the_same_answers(pool, mode, seed):
     rng = random.Random(seed)
     jobs = conversations(rng)

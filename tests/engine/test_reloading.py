@@ -27,6 +27,7 @@ def with_rows_rolled(tensors):
     ("target", "pool"),
     [target.param(pool) for target in (PADDED, TRITON) for pool in ("v41", "v4", "unified")],
 )
+@pytest.mark.sample("v41")
 def test_new_weights_give_the_answers_of_a_fresh_engine(target, pool):
     original, needed = model_of(pool)
     options = dict(proposals=3) | needed

@@ -1,5 +1,6 @@
 """The order in which requests are served, and each one's statistics."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -122,7 +123,9 @@ def test_the_steps_that_time_a_prefill_read_a_real_context(mode):
 
     capacity = Capacity(max_requests=1, max_rows=8, max_model_len=100, draft_block_size=0)
     with watch(engine.runner, "run_model", note):
-        measure_step_cost(engine.runner, capacity, replay_enabled=mode != "off")
+        measure_step_cost(
+            engine.runner, capacity, replay_enabled=mode != "off", long_seconds=math.inf
+        )
     assert (contexts[0], contexts[-1]) == (0, 92)
     assert engine.scheduler.step_limit.target_seconds == 1000
     assert_plain(engine, Job(IDS[:5], 3), Job(IDS[10:15], 1, arrives=1))

@@ -65,6 +65,7 @@ def test_find_groups(ratio, num_rows):
         gpu(128, 128, 512, True, [1, 600, 38, 1]),
     ],
 )
+@pytest.mark.sample("2-16-24", "4-16-48", "definition")
 def test_pool_groups(kernels, ratio, page_size, channels, has_ape, step_sizes):
     overlap = ratio == 4
     num_pages = MAX_POSITIONS // page_size

@@ -95,6 +95,7 @@ def check(spans, num_heads, num_kv_heads, dtype, **options):
     ],
     ids=["rows", "rows in a wide window", "listed", "listed in a window"],
 )
+@pytest.mark.sample("rows", "window", "invariant")
 def test_against_float64(spans, window, dtype, both_modes, monkeypatch):
     monkeypatch.setattr(kernels, "MAX_UNLISTED_ROWS", 8)
     monkeypatch.setattr(work_list, "MIN_KEYS_TO_SPLIT", 600)

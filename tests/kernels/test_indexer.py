@@ -153,6 +153,7 @@ def test_block_scores():
     ("sizes", "max_visible", "k", "max_blocks", "block_size"),
     [(TINY, 90, 6, 4, 4), (TINY, 40, 24, 2, 4), gpu(RELEASE, 30000, 512, 2048, 8)],
 )
+@pytest.mark.sample("sizes1")
 def test_selection_is_the_same_in_any_chunks_of_rows(sizes, max_visible, k, max_blocks, block_size):
     q, head_weights, keys, page_table = indexer_inputs(sizes, [1] * 11 + [2] * 9, max_visible)
     head_weights = (head_weights * 4).round()  # so that every sum is exact

@@ -57,6 +57,7 @@ def filter_in_kernel(logits, settings):
 
 @pytest.mark.parametrize("vocab_size", VOCAB_SIZES)
 @pytest.mark.parametrize("kind", LOGITS)
+@pytest.mark.sample("peaked", "tied", "masked")
 def test_filters_keep_what_a_sort_in_float64_keeps(kind, vocab_size):
     settings = torch.tensor(SETTINGS, device=DEVICE)
     logits = LOGITS[kind](randn(len(settings), vocab_size))

@@ -53,6 +53,7 @@ def serve(engine, *jobs):
 
 
 @everywhere("pool, mode", each_pool("bounded"), cpu_only=[("v41", "off")])
+@pytest.mark.sample("v41-bounded", "static", "unified")
 def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(target, pool, mode):
     # Without the prefix cache, a page that slides out is free at once, and so becomes NaN.
     tight = dict(
@@ -72,6 +73,7 @@ def test_a_window_page_is_not_freed_while_a_launched_step_reads_it(target, pool,
     [*each_pool("bounded", 16), ("v4-128", "bounded", 128)],
     cpu_only=[("v41", "off", 2), ("v41", "off", 16)],
 )
+@pytest.mark.sample("bounded-16")
 def test_a_hit_has_its_window_and_compressor_state(target, pool, mode, page):
     # Larger steps in bfloat16 round their inputs to FP8.
     rows = 160 if target.dtype == "float32" else 32
@@ -189,6 +191,7 @@ HIT_RATES = [
     [(*case, 3) for case in HIT_RATES],
     cpu_only=[(*case, 0) for case in HIT_RATES],
 )
+@pytest.mark.sample("bounded")
 def test_speculation_does_not_lower_the_hit_rate(
     target, pool, mode, repeat, second_turn, proposals
 ):
@@ -233,6 +236,7 @@ def test_engram_history_survives_rejection_and_preemption():
     [*each_pool(True, 0, True), ("v41", True, DRAFT_BLOCK, False)],
     cpu_only=[("v41", False, 0, False)],
 )
+@pytest.mark.sample("static", "v41-True-5")
 def test_the_smallest_pool_ends_every_request_without_a_preemption_storm(
     target, pool, overlap, proposals, caching
 ):

@@ -103,6 +103,7 @@ def test_round_trip_through_a_cache(target, dtype, name):
 @pytest.mark.parametrize(
     ("key", "cache", "limit"), [("smooth", "bfloat16", 0.02), ("smooth_rounded", "auto", 0.07)]
 )
+@pytest.mark.sample("eager")
 def test_bfloat16(target, key, cache, limit):
     assert relative_error(smooth_logits(target, cache), EXPECTED[f"{key}.logits"]) < limit
 

@@ -48,6 +48,7 @@ def test_later_layers_run_only_the_rows_from_the_replay_start_on(mode):
 
 
 @pytest.mark.parametrize("mode", REPLAYED)
+@pytest.mark.sample("bounded")
 def test_replay_does_not_start_in_a_released_page(mode):
     engine = engine_for(decoder_replay=mode, block_size=2, proposals=3)
     run(engine, Job(IDS[:60], 1))

@@ -74,6 +74,7 @@ def test_stop_sequences_are_named(client):
 
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "weather"}])
+@pytest.mark.sample("choice1")
 def test_a_forced_call_and_its_result(client, choice):
     first = ask(client, tools=TOOLS, tool_choice=choice | {"disable_parallel_tool_use": True})
     (call,) = first.content

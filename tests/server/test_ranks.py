@@ -70,6 +70,7 @@ def assert_serves_like_one_rank(server, model):
 @pytest.mark.parametrize(
     "place", ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("one-gpu", "nccl"))]
 )
+@pytest.mark.sample("v41", "gpt-oss")
 def test_two_ranks_give_one_rank_s_answers(place, name):
     if place == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
