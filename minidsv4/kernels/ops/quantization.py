@@ -175,6 +175,9 @@ def fold_scales(weight: QuantizedTensor) -> QuantizedTensor:
 
     Scales are powers of two, so only values below 2^-13 of their row's largest can lose bits.
     """
+    if weight.data.is_meta:  # PyTorch would take a second to work out a model's shapes
+        scale = weight.data.new_empty(*weight.data.shape[:-1], 1, dtype=torch.float32)
+        return QuantizedTensor(weight.data, scale, FP8_PER_ROW)
     values = weight.dequantize()
     amax = values.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     scale = (_ceil_to_e8m0(amax / E4M3_MAX) << 23).view(torch.float32)

@@ -138,7 +138,7 @@ def load_engram(
         hash=create_hash(config, layer_id, token_classes, columns),
         table=table,
         wkv=loader.row_parallel().linear(len(primes) * width, {"wkv": key_and_value_size}),
-        qk_weight=q_weight * k_weight,
+        qk_weight=q_weight.mul_(k_weight),  # in place, for the same reason as in `concat_rows`
         eps=config.rms_norm_eps,
         dtype=loader.dtype,
         tp=loader.tp,

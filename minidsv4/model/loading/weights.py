@@ -52,6 +52,8 @@ def concat_rows(weights: Sequence[Tensor], interleave: bool = False) -> Tensor:
     """Weights with the same input, as one. SwiGLU wants each gate row next to its up row."""
     if len(weights) == 1:
         return weights[0]
+    if weights[0].is_meta:  # there, `cat` would import PyTorch's compiler, which takes seconds
+        return weights[0].new_empty(sum(map(len, weights)), *weights[0].shape[1:])
     if interleave:
         return torch.stack(list(weights), 1).flatten(0, 1)
     return torch.cat(list(weights))
