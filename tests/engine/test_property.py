@@ -2,7 +2,7 @@
 
 Lengths, chunks, page sizes, prefix hits, callers, priorities, aborts and speculation are random.
 V4.1 is checked against the reference model, and the other models against their own plain run.
-Set MINIDSV4_SEEDS to a count to try more seeds than CI does.
+To try more seeds, set MINIDSV4_SEEDS to a count and pass --all-cases.
 """
 
 import os

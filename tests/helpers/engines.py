@@ -1,6 +1,7 @@
 """Engines on each device and backend, and a view of their pools' bytes."""
 
 import functools
+import math
 from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
@@ -72,12 +73,16 @@ class SwitchableRecorder:
 
     eager = False
 
-    def __init__(self, device="cuda"):
+    def __init__(self, device="cuda", num_runs=math.inf):
+        """A CPU runs the first `num_runs` stages in place of capturing them."""
         self.record = CudaGraphRecorder() if device == "cuda" else None
+        self.num_runs = num_runs
 
     def __call__(self, stage):
         if not self.record:
-            stage()
+            self.num_runs -= 1
+            if self.num_runs >= 0:
+                stage()
             return stage
         replay = self.record(stage)
         return lambda: stage() if self.eager else replay()
@@ -88,12 +93,12 @@ def eagerly():
     return mock.patch.object(SwitchableRecorder, "eager", True)
 
 
-def capture(engine):
+def capture(engine, num_runs=math.inf):
     options = engine.options
     max_rows = options.max_num_batched_tokens
     capture_graphs(
         engine.runner,
-        SwitchableRecorder(options.device),
+        SwitchableRecorder(options.device, num_runs),
         max_rows,
         max_requests=min(options.max_num_seqs, max_rows),
         replay_enabled=options.decoder_replay != "off",
@@ -107,7 +112,7 @@ def _started(options, graphs):
     with mock.patch("minidsv4.engine.startup.build.CudaGraphRecorder", SwitchableRecorder):
         engine = Engine(options)
     if graphs and options.device == "cpu":
-        capture(engine)
+        capture(engine, num_runs=3)  # the largest whole, front and back make the static buffers
     return engine
 
 

@@ -114,6 +114,7 @@ def test_a_hit_falls_back_to_a_boundary_that_still_has_its_window(target, pool):
 
 
 @everywhere("pool, overlap", each_pool(True), cpu_only=[("v41", False)])
+@pytest.mark.sample("v41-True", "unified")
 def test_a_page_is_not_published_before_it_is_written(target, pool, overlap):
     def cached(*jobs):
         engine = precise_engine(target, pool, decoder_replay="off", proposals=3, overlap=overlap)

@@ -87,6 +87,7 @@ def test_llama_3_s_scaled_frequencies_agree_with_transformers(key):
     [t.param(pool, 4) for t in TARGETS[1:] for pool in ("static", "unified")]
     + [CPU.param("auto", 3)],
 )
+@pytest.mark.sample("eager", "unified")
 def test_gpt_oss_agrees_with_transformers(target, pool, layers):
     model = tiny_gpt_oss(layers)  # three layers end with a window layer, and cannot share pages
     engine = engine_for(

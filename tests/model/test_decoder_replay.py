@@ -16,6 +16,7 @@ REPLAYED = dict(bounded=WINDOW, exact=1 + (LAYERS - 1 - CUT) * (WINDOW - 1))
 
 
 @pytest.mark.parametrize("length", [1, 22, 23, 49, 101])
+@pytest.mark.sample("22", "23", "101")
 def test_exact_equals_off(length):
     job = Job(IDS[:length], 8)
     assert_same(

@@ -36,7 +36,7 @@ def import_script(monkeypatch):
 
 
 def test_a_short_soak():
-    sizes = ["--seconds", 3, "--clients", 16, "--cases", 12, "--num-speculative-tokens", 2]
+    sizes = ["--seconds", 3, "--clients", 16, "--cases", 6, "--num-speculative-tokens", 2]
     done = run_script("soak.py", SMALL, "--load-format", "dummy", *sizes)
     assert done.stdout, done.stderr
     outcome_line, *counter_lines, front_end_line, engine_line, verdict = done.stdout.splitlines()

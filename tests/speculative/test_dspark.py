@@ -37,6 +37,7 @@ def continued(prompt):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("length", [10, 11])
+@pytest.mark.sample("10-True", "11-False")
 def test_rejected_tokens_leave_the_compressor_and_accepted_ones_enter_it(length, overlap):
     engine = engine_for(overlap=overlap, **ROOMY)
     text = continued(IDS[:length])
@@ -92,6 +93,7 @@ def test_accepted_runs_stop_at_the_end_of_a_full_pool(overlap):
 
 
 @pytest.mark.parametrize("cached", [0, 8])
+@pytest.mark.sample("8")
 def test_a_short_prefill_is_not_mistaken_for_a_verify_step(cached):
     engine = engine_for(decoder_replay="off", overlap=True, **ROOMY)
     run(engine, Job(IDS[:9], 1))
@@ -103,6 +105,7 @@ def test_a_short_prefill_is_not_mistaken_for_a_verify_step(cached):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sample("bounded")
 def test_the_drafter_has_its_context_after_a_hit_and_after_a_preemption(mode):
     engine = engine_for(decoder_replay=mode, proposals=3)
 
