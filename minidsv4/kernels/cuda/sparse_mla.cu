@@ -319,8 +319,8 @@ DEVICE void compute_scores(float (&s)[S_SIZE], const SharedStorage& smem, int bu
     const i64 k_panel = advance_descriptor(k, panel * PANEL_BYTES);
     PRAGMA_UNROLL
     for (int step = 0; step < SWIZZLE_BYTES / WGMMA_K_BYTES; step++) {
-      wgmma_m64n64k16_bf16_ss(s, advance_descriptor(q_panel, step * WGMMA_K_BYTES),
-                              advance_descriptor(k_panel, step * WGMMA_K_BYTES));
+      wgmma_ss<BLOCK_KEYS, /*IS_E4M3=*/false>(s, advance_descriptor(q_panel, step * WGMMA_K_BYTES),
+                                              advance_descriptor(k_panel, step * WGMMA_K_BYTES));
     }
   }
   wgmma_commit_and_wait();

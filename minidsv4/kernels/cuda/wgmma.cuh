@@ -128,14 +128,6 @@ DEVICE void wgmma_ss(float* acc, i64 a, i64 b) {
   WGMMA_SS(128, 64, "%64, %65")
 }
 
-DEVICE void wgmma_m64n64k16_bf16_ss(float* acc, i64 a, i64 b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
-      " {" OPERANDS_32 "}, %32, %33, 1, 1, 1, 0, 0;"
-      : ACC_32(0)
-      : "l"(a), "l"(b));
-}
-
 DEVICE void wgmma_m64n128k16_bf16_ss_transposed_b(float* acc, i64 a, i64 b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16"
