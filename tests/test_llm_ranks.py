@@ -87,11 +87,14 @@ def test_a_rank_that_dies_during_start_up_ends_it():
     assert not ranks()
 
 
-def test_a_script_needs_no_guard_and_its_ranks_end_with_the_llm(tmp_path):
+def test_a_script_needs_no_guard_and_its_ranks_end_quietly_with_the_llm(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"""
-import psutil
+import psutil, subprocess, time
 from minidsv4 import LLM
+# A busy machine may pause this process between one rank's end and the next's.
+kill = subprocess.Popen.kill
+subprocess.Popen.kill = lambda process: (kill(process), time.sleep(0.5))
 llm = LLM({str(SMALL)!r}, tensor_parallel_size=2, **{SMALL_OPTIONS!r})
 print(len(llm.generate("a")), len(psutil.Process().children()))
 del llm
@@ -99,3 +102,4 @@ print(len(psutil.Process().children()))
 """)
     done = subprocess.run([sys.executable, script], env=ENVIRONMENT, capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()[-3:]) == (0, ["1", "2", "0"]), done.stderr
+    assert "Traceback" not in done.stderr and "is gone" not in done.stderr

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -85,6 +86,9 @@ class EngineProcesses:
         return f"the engine's process{of_rank} has died with status {status}"
 
     def kill(self) -> None:
+        # All are stopped first, or one that outlives another would report that as a failure.
+        for process in self.by_rank:
+            process.send_signal(signal.SIGSTOP)
         for process in self.by_rank:
             process.kill()
         for process in self.by_rank:
