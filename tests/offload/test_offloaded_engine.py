@@ -1,5 +1,6 @@
 """An engine whose experts lie in host memory, or whose tables lie on disk, answers as ever."""
 
+import gc
 import json
 import logging
 import random
@@ -16,6 +17,8 @@ from minidsv4 import LLM, SamplingParams
 from minidsv4.bench.geometry import FLASH, GPT_OSS_20B, V4_FLASH
 from minidsv4.configs.files import checked_config
 from minidsv4.configs.options import EngineOptions
+from minidsv4.distributed import TensorParallelGroup
+from minidsv4.engine.startup import build
 from minidsv4.engine.startup.capacity import GIB
 from minidsv4.engine.startup.plan import HOST_SHARE, MIN_CONTEXT, make_cpu_plan
 from minidsv4.engine.startup.reloading import check_weights
@@ -202,12 +205,40 @@ def test_at_the_release_s_widths_a_cache_that_always_evicts_changes_no_bit(tmp_p
             assert engine.expert_stats.misses > misses_before
 
 
+def test_the_cache_leaves_room_for_what_is_on_the_gpu_already(tmp_path, monkeypatch, caplog):
+    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS_20B | {"num_local_experts": 128}))
+    monkeypatch.setattr(build, "check_gpu_works", lambda: None)
+
+    def cache_gib(own_gib, others_gib):
+        free_bytes = (24 - own_gib - others_gib) * GIB
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_bytes, 24 * GIB))
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: own_gib * GIB)
+        options = EngineOptions(
+            model=str(tmp_path), host_memory_gib=128, max_num_batched_tokens=2048
+        )
+        gpu = torch.device("cuda")
+        chosen, _ = build.place_weights(
+            options, checked_config(options), gpu, TensorParallelGroup()
+        )
+        return chosen.expert_cache_gib
+
+    alone = cache_gib(0, 0)
+    assert cache_gib(0, 2) == alone and "in use" not in caplog.text  # within the tenth left free
+    assert cache_gib(0, 6) == pytest.approx(alone - 3.6, abs=0.02)
+    assert "6.0 GiB of this GPU are in use" in caplog.text
+    assert cache_gib(3, 0) == pytest.approx(alone - 3, abs=0.02)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "num_experts"), [("v41", 128), ("v4", 192), ("gpt-oss", 256)])
 def test_a_model_that_does_not_fit_plans_its_cache_and_starts(tmp_path, name, num_experts):
     key = "num_local_experts" if name == "gpt-oss" else "n_routed_experts"
     (tmp_path / "config.json").write_text(json.dumps(RELEASE_WIDTHS[name] | {key: num_experts}))
-    share = 12 * GIB / torch.cuda.mem_get_info()[1]
+    callers_tensor = torch.empty(3 * GIB, dtype=torch.uint8, device="cuda")
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() >= callers_tensor.nbytes
+    share = (torch.cuda.memory_reserved() + 12 * GIB) / torch.cuda.mem_get_info()[1]
     with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=share) as llm:
         assert 0.2 < llm.engine.expert_cache.layout.cached_share < 1
         assert llm.engine.limits.max_model_len >= MIN_CONTEXT

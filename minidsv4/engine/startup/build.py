@@ -16,6 +16,7 @@ from minidsv4.engine.stages import Stages
 from minidsv4.engine.startup.capacity import (
     GIB,
     Capacity,
+    available_gpu_bytes,
     choose_capacity,
     choose_pool_size,
     create_probe_pool,
@@ -51,7 +52,7 @@ def place_weights(
     # Ranks must plan alike, so the smallest GPU and host count.
     host_bytes = tp.min(int(local_bytes * num_hosts))
     if device.type == "cuda":
-        plan = make_plan(options, config, tp.min(torch.cuda.mem_get_info()[1]), host_bytes)
+        plan = make_plan(options, config, tp.min(_gpu_bytes_to_plan(options)), host_bytes)
     else:
         plan = make_cpu_plan(options, config, host_bytes)
 
@@ -62,6 +63,17 @@ def place_weights(
         reason = "as asked" if options.engram_memory == "disk" else "since the host has no room"
         log.info(f"Engram's tables stay on disk, {reason}. Each step waits for its rows.")
     return plan.options, plan.experts
+
+
+def _gpu_bytes_to_plan(options: EngineOptions) -> int:
+    gpu_bytes = available_gpu_bytes(options)
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    if gpu_bytes < total_bytes - GIB:
+        log.warning(
+            f"{(total_bytes - free_bytes) / GIB:.1f} GiB of this GPU are in use already. "
+            f"Planning as for an empty one of {gpu_bytes / GIB:.0f} GiB."
+        )
+    return gpu_bytes
 
 
 def build_runner(

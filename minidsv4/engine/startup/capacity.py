@@ -103,17 +103,29 @@ def host_memory_bytes() -> int:
     return min(physical, int(limit)) if limit.isdigit() else physical
 
 
+def available_gpu_bytes(options: EngineOptions) -> int:
+    """The size of an empty GPU with as much room as this one, of which a part may be in use."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    room = free if options.kv_cache_tokens else _unused_share_bytes(options)
+    return min(total, int(max(room, 0) / options.gpu_memory_utilization))
+
+
+def _unused_share_bytes(options: EngineOptions) -> int:
+    """What this process may still take of its share of the GPU."""
+    free, total = torch.cuda.mem_get_info()
+    share_bytes = int(total * options.gpu_memory_utilization)
+    return min(free, share_bytes - torch.cuda.memory_reserved())
+
+
 def spare_bytes(options: EngineOptions, capacity: Capacity, device: torch.device) -> int:
     """Call this after the largest step has run, while the allocator still holds its temporaries."""
     if device.type != "cuda":
         return CPU_CACHE_BYTES
-    free, total = torch.cuda.mem_get_info()
-    reserved = torch.cuda.memory_reserved()
-    allowed = int(total * options.gpu_memory_utilization) - reserved
     # Eager steps cannot use the graphs' memory, so those need as much again for each row.
-    temporary_bytes = reserved - torch.cuda.memory_allocated()
+    temporary_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     graph_bytes = temporary_bytes * capacity.max_graph_rows // capacity.max_rows
-    return min(free, allowed) - graph_bytes - GPU_HEADROOM_BYTES
+    return _unused_share_bytes(options) - graph_bytes - GPU_HEADROOM_BYTES
 
 
 def choose_pool_size(
