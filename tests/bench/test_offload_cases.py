@@ -3,11 +3,14 @@
 import contextlib
 import itertools
 import json
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from helpers.checkpoints import variant
 from serving import SMALL
 
@@ -17,12 +20,15 @@ from minidsv4.bench.cases import Bench
 from minidsv4.bench.offload import phases
 from minidsv4.bench.offload.cases import OffloadBench
 from minidsv4.bench.offload.memory import expert_cache_gib
+from minidsv4.bench.offload.page_cache import cached_share, file_system_of, make_cold
 from minidsv4.bench.offload.phases import CacheCounts, Phase, PhasedDecode
 from minidsv4.bench.offload.routing import ConstantRouting, RoutingShape, UniformRouting
 from minidsv4.bench.results import CaseError, Results
 from minidsv4.bench.sizes import SMALL_SIZES, OffloadDecode, Steps
 from minidsv4.cli import main
 from minidsv4.errors import StartupError
+from minidsv4.kernels.ops.quantization import UNQUANTIZED, QuantizedTensor
+from minidsv4.offload.disk_table import DiskTable, temporary_file_bytes
 
 MODEL = str(variant(SMALL, n_routed_experts=32, engram_layer_ids=[1], engram_num_embeddings=[660]))
 SHAPE = RoutingShape(num_layers=2, num_experts=32, topk=2)
@@ -161,6 +167,18 @@ def test_engram_is_timed_on_disk_even_if_the_case_before_it_fails(tmp_path):
         assert "stays in memory" in results["failures"]["engram_disk"]
     else:
         assert [point["name"][-4:] for point in points[2:]] == ["warm"] * 2 + ["cold"] * 2
+
+
+def test_no_page_stays_warm_whichever_core_has_read_it():
+    if file_system_of(Path(tempfile.gettempdir())) == "tmpfs":
+        pytest.skip("needs TMPDIR on a disk")
+    data, scale = (temporary_file_bytes(4096, 4096).fill_(1) for _ in range(2))
+    table = DiskTable(QuantizedTensor(data, scale, UNQUANTIZED))
+    out = QuantizedTensor(data[:500].clone(), scale[:500].clone(), UNQUANTIZED)
+    for first_row in range(8):
+        table.read(torch.arange(500) * 8 + first_row, out)
+        make_cold(table.data)
+        assert cached_share(table.data) == 0
 
 
 @pytest.mark.parametrize(

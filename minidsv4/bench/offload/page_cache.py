@@ -19,7 +19,14 @@ MAX_CACHED_SHARE = 0.01  # of a file that counts as cold
 def make_cold(mapped: NDArray[np.uint8]) -> None:
     """`posix_fadvise` would not do: it leaves the pages that a process has mapped."""
     _call_on_pages("msync", mapped, MS_SYNC)  # Unwritten pages cannot be dropped.
-    _call_on_pages("madvise", mapped, MADV_PAGEOUT)
+    # Linux lists the last pages that a core has read with that core, and only it can drop them.
+    cores = os.sched_getaffinity(0)
+    try:
+        for core in cores:
+            os.sched_setaffinity(0, {core})
+            _call_on_pages("madvise", mapped, MADV_PAGEOUT)
+    finally:
+        os.sched_setaffinity(0, cores)
     share = cached_share(mapped)
     if share > MAX_CACHED_SHARE:
         raise CaseError(f"{share:.0%} of a table stays in memory: is TMPDIR on a disk?")
