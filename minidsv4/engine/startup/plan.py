@@ -23,7 +23,9 @@ from minidsv4.engine.startup.capacity import (
 from minidsv4.engine.startup.cluster import num_local_ranks
 from minidsv4.engine.startup.loading import LoadedModel, choose_page_size, load_model
 from minidsv4.errors import StartupError
+from minidsv4.kernels.ops.indexer import MAX_SCORES
 from minidsv4.model.footprint import find_all, held_bytes
+from minidsv4.model.layers.indexer import Indexer
 from minidsv4.model.layers.moe import MoE
 from minidsv4.offload.expert_cache import ExpertCacheLayout
 
@@ -31,6 +33,10 @@ META = torch.device("meta")
 # What the allocator holds of a step's temporaries, for each row: measured on the benchmark models.
 STEP_BYTES_PER_HIDDEN_CHANNEL = 60
 STEP_BYTES_PER_QUERY_CHANNEL = 5
+# An indexer's scores and their shortlist do not shrink with the step. From so many rows on, they
+# fit into what other temporaries have freed.
+INDEXER_BYTES = 2 * 4 * MAX_SCORES
+MIN_ROWS_TO_HIDE_INDEXER = 8192
 HOST_SHARE = 0.9  # of the host's memory, which weights may take
 ENGRAM_GPU_SHARE = 0.1  # larger tables leave the GPU
 
@@ -97,6 +103,8 @@ class Plan:
         token_table_bytes = page_tables[0].nbytes * probe.page_size
         num_rows = capacity.max_rows + capacity.max_graph_rows  # the graphs have their own
         temporary_bytes = num_rows * self.bytes_per_row
+        if capacity.max_rows < MIN_ROWS_TO_HIDE_INDEXER and find_all(self.model.model, Indexer):
+            temporary_bytes += INDEXER_BYTES
         return temporary_bytes + GPU_HEADROOM_BYTES + page_tables.nbytes + token_table_bytes
 
     def spare_bytes(self, gpu_bytes: float) -> int:
