@@ -16,10 +16,10 @@ from minidsv4.engine.stages import Stages
 from minidsv4.engine.startup.capacity import (
     GIB,
     Capacity,
-    available_gpu_bytes,
     choose_capacity,
     choose_pool_size,
     create_probe_pool,
+    equivalent_gpu_bytes,
     host_memory_bytes,
     spare_bytes,
 )
@@ -52,7 +52,8 @@ def place_weights(
     # Ranks must plan alike, so the smallest GPU and host count.
     host_bytes = tp.min(int(local_bytes * num_hosts))
     if device.type == "cuda":
-        plan = make_plan(options, config, tp.min(_gpu_bytes_to_plan(options)), host_bytes)
+        gpu_bytes = tp.min(_gpu_bytes_to_plan(options))
+        plan = make_plan(options, config, gpu_bytes, host_bytes)
     else:
         plan = make_cpu_plan(options, config, host_bytes)
 
@@ -66,7 +67,7 @@ def place_weights(
 
 
 def _gpu_bytes_to_plan(options: EngineOptions) -> int:
-    gpu_bytes = available_gpu_bytes(options)
+    gpu_bytes = equivalent_gpu_bytes(options)
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     if gpu_bytes < total_bytes - GIB:
         log.warning(

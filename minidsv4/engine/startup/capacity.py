@@ -103,12 +103,14 @@ def host_memory_bytes() -> int:
     return min(physical, int(limit)) if limit.isdigit() else physical
 
 
-def available_gpu_bytes(options: EngineOptions) -> int:
+def equivalent_gpu_bytes(options: EngineOptions) -> int:
     """The size of an empty GPU with as much room as this one, of which a part may be in use."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    room = free if options.kv_cache_tokens else _unused_share_bytes(options)
-    return min(total, int(max(room, 0) / options.gpu_memory_utilization))
+    # A KV pool of a given size is not held to the share.
+    usable_bytes = free if options.kv_cache_tokens else max(_unused_share_bytes(options), 0)
+    empty_gpu_bytes = int(usable_bytes / options.gpu_memory_utilization)
+    return min(total, empty_gpu_bytes)
 
 
 def _unused_share_bytes(options: EngineOptions) -> int:

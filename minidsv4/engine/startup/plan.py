@@ -33,9 +33,9 @@ META = torch.device("meta")
 # What the allocator holds of a step's temporaries, for each row: measured on the benchmark models.
 STEP_BYTES_PER_HIDDEN_CHANNEL = 60
 STEP_BYTES_PER_QUERY_CHANNEL = 5
-# An indexer's scores and their shortlist do not shrink with the step. From so many rows on, they
-# fit into what other temporaries have freed.
-INDEXER_BYTES = 2 * 4 * MAX_SCORES
+# An indexer's scores and their shortlist do not shrink with the step.
+INDEXER_WORKSPACE_BYTES = MAX_SCORES * (torch.float32.itemsize + torch.int32.itemsize)
+# From so many rows on, that workspace fits into what other temporaries have freed.
 MIN_ROWS_TO_HIDE_INDEXER = 8192
 HOST_SHARE = 0.9  # of the host's memory, which weights may take
 ENGRAM_GPU_SHARE = 0.1  # larger tables leave the GPU
@@ -104,7 +104,7 @@ class Plan:
         num_rows = capacity.max_rows + capacity.max_graph_rows  # the graphs have their own
         temporary_bytes = num_rows * self.bytes_per_row
         if capacity.max_rows < MIN_ROWS_TO_HIDE_INDEXER and find_all(self.model.model, Indexer):
-            temporary_bytes += INDEXER_BYTES
+            temporary_bytes += INDEXER_WORKSPACE_BYTES
         return temporary_bytes + GPU_HEADROOM_BYTES + page_tables.nbytes + token_table_bytes
 
     def spare_bytes(self, gpu_bytes: float) -> int:
