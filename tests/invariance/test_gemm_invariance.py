@@ -40,6 +40,22 @@ def test_linear(name):
     assert_rows_are_invariant(lambda x: linear(x, weight, projection.activation), x)
 
 
+@pytest.mark.parametrize("width", [128, 1280, 8192, 8320])
+def test_a_lone_row_is_rounded_like_one_of_many(width):
+    """Up to a width, Hopper's GEMM rounds a lone row itself. Its scale is a power of two."""
+    weight = Projection(16384, width).weight()
+    largest = [448, 450, 446, -448, 2.0**-40, -(2.0**40), 0]
+    x = randn(len(largest), width) * 1e-5  # these become subnormal, and so show the scale
+    x[:, -1] = 1
+    x = (x * torch.tensor(largest, device=x.device)[:, None]).to(BF16)
+    with batch_invariant_mode():
+        alone = torch.cat([linear(row[None], weight) for row in x])
+        assert alone.isfinite().all()
+        assert torch.equal(alone, linear(x, weight))
+        x[0, 0] = torch.nan
+        assert linear(x[:1], weight).isnan().all()
+
+
 @pytest.mark.parametrize(
     ("out_features", "in_features", "dtype"),
     [(5120, 2880, BF16), (2880, 4096, BF16), (960, 576, BF16), (130, 96, BF16), (960, 576, F32)],
@@ -60,7 +76,7 @@ def test_output_head(vocab_size):
 
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "has_biases"),
-    [(5120, 2304, False), (2944, 2944, True), (256, 128, False)],
+    [(5120, 2304, False), (2944, 2944, True), (8192, 1024, False), (256, 128, False)],
 )
 def test_experts(hidden, intermediate, has_biases):
     num_experts = 32

@@ -24,7 +24,7 @@ constexpr u32 ALL_LANES = ~0u;
 // Tells the compiler that all lanes have the same value, so that a branch on it cannot diverge.
 DEVICE int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
-DEVICE int cdiv(int a, u32 b) { return (a + b - 1) / b; }
+DEVICE constexpr int cdiv(int a, u32 b) { return (a + b - 1) / b; }
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 

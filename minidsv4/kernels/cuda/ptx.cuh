@@ -139,6 +139,18 @@ DEVICE void cp_async_bulk_prefetch_l2(const void* src, int num_bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(src), "r"(num_bytes));
 }
 
+// Consecutive bytes, which will be the first to leave the L2 cache.
+DEVICE void cp_async_bulk_evict_first(void* dst, const void* src, int num_bytes, u32 mbarrier) {
+  asm volatile(
+      "{ .reg .b64 policy;"
+      "  createpolicy.fractional.L2::evict_first.b64 policy;"
+      "  cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "  [%0], [%1], %2, [%3], policy; }"
+      :
+      : "r"(shared_address(dst)), "l"(src), "r"(num_bytes), "r"(mbarrier)
+      : "memory");
+}
+
 // The box that starts at this column and row. It will be the first to leave the L2 cache.
 DEVICE void cp_async_bulk_tensor_2d_evict_first(void* dst, const TensorMap& map, int column,
                                                 int row, u32 mbarrier) {
@@ -214,6 +226,13 @@ DEVICE u16 cvt_e4m3x2(float low, float high) {
 DEVICE bf16x2 mul_bf16x2(bf16x2 a, bf16x2 b) {
   bf16x2 result;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+// The larger magnitudes, with arbitrary signs. NaN counts only against another NaN.
+DEVICE bf16x2 max_abs_bf16x2(bf16x2 a, bf16x2 b) {
+  bf16x2 result;
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   return result;
 }
 

@@ -11,6 +11,8 @@
 //   - one producer loads the weight with TMA, in swizzled boxes of BLOCK_N rows;
 //   - two producers gather the rows of x with cp.async;
 //   - a consumer warpgroup multiplies each 64 weight rows.
+// ROUNDS_X is for steps of one row. Then x comes as bfloat16 and the consumers round it. That saves
+// a kernel, and leaves the stages to the weight. With more rows, each CTA would repeat too much.
 // The weight is wgmma's A operand and x its B operand, so that x is padded only to 8 rows. A narrow
 // weight reaches all SMs by a BLOCK_N below 64. Then wgmma reads on past the box, and past the
 // tile's rows of x, but those sums are never stored.
@@ -23,11 +25,13 @@
 //   WEIGHT_BITS       16, 8 or 4
 //   BLOCK_M, BLOCK_N
 //   BOXES_PER_STAGE
-//   SCALE_COPY_BYTES  for FP4: 4, 8 or 16, which divides the scales of a row and of a stage
 //   FLOAT32_OUTPUT
+//   ROUNDS_X
+//   ROW_WIDTH         K, for FP4 and with ROUNDS_X, which keep whole rows in shared memory; else 0
 
 #include "fp4_to_fp8.cuh"
 #include "gemm_common.cuh"
+#include "lone_row.cuh"
 #include "pipeline.cuh"
 
 constexpr bool IS_FP4 = WEIGHT_BITS == 4;
@@ -37,49 +41,76 @@ constexpr bool IS_SCALED = WEIGHT_BITS < 16;
 // A *k tile* is SWIZZLE_BYTES of a row of x, and a box is as many bytes of a weight row.
 constexpr int K_TILES_PER_BOX = IS_FP4 ? 2 : 1;
 constexpr int K_TILES_PER_STAGE = BOXES_PER_STAGE * K_TILES_PER_BOX;
-constexpr int SCALES_PER_STAGE = K_TILES_PER_STAGE * SCALES_PER_K_TILE;
 
 constexpr int CONSUMER_WARPGROUPS = (BLOCK_N + WGMMA_M - 1) / WGMMA_M;
-constexpr int CONSUMER_WARPS = CONSUMER_WARPGROUPS * WARPGROUP_SIZE / WARP_SIZE;
+constexpr int CONSUMER_THREADS = CONSUMER_WARPGROUPS * WARPGROUP_SIZE;
+constexpr int CONSUMER_WARPS = CONSUMER_THREADS / WARP_SIZE;
 constexpr int WEIGHT_PRODUCER_WARP = CONSUMER_WARPS;
 constexpr int FIRST_X_PRODUCER = (WEIGHT_PRODUCER_WARP + 1) * WARP_SIZE;
 constexpr int X_PRODUCER_THREADS = 2 * WARP_SIZE;
-constexpr int NUM_THREADS = FIRST_X_PRODUCER + X_PRODUCER_THREADS;
-constexpr int MAX_REGISTERS = BLOCK_M > 64 ? 144 : BLOCK_M > 8 ? 104 : 88;
+constexpr int NUM_THREADS = FIRST_X_PRODUCER + (ROUNDS_X ? 0 : X_PRODUCER_THREADS);
+constexpr int MAX_REGISTERS = BLOCK_M > 64 ? 144 : 104;
 
 static_assert(BLOCK_M % 8 == 0 && BLOCK_N % 8 == 0, "the swizzle repeats after eight rows");
 static_assert(!IS_FP4 || BLOCK_N == WGMMA_M || BLOCK_N == 2 * WGMMA_M);
 
-struct __align__(1024) Stage {
-  u8 weight[BOXES_PER_STAGE][BLOCK_N * SWIZZLE_BYTES];
-  u8 x[K_TILES_PER_STAGE][BLOCK_M * SWIZZLE_BYTES];
+using WeightStage = u8[BOXES_PER_STAGE][BLOCK_N * SWIZZLE_BYTES];
+using XStage = u8[K_TILES_PER_STAGE][BLOCK_M * SWIZZLE_BYTES];
+using RoundedRow = LoneRow<ROUNDS_X ? ROW_WIDTH : SWIZZLE_BYTES, CONSUMER_THREADS, IS_FP4>;
+constexpr int X_K_TILE_BYTES = (ROUNDS_X ? 1 : BLOCK_M) * SWIZZLE_BYTES;
+
+// Scales come with a tile's first stage. A consumer that loaded them itself would stall there.
+// Those of FP4 are consecutive in memory, so one bulk copy brings each of these two arrays.
+struct __align__(16) Fp4Scales {
+  u8 blocks[BLOCK_N][IS_FP4 ? ROW_WIDTH / SCALE_BLOCK : 1];
+  u8 largest[BLOCK_N];
 };
 
-// A consumer that loaded these itself would stall at the start of every tile.
-struct __align__(16) StageScales {
-  u8 blocks[IS_FP4 ? BLOCK_N : 1][IS_FP4 ? SCALES_PER_STAGE : CHUNK_BYTES];
-  // These two come only with a tile's first stage.
-  u8 largest_blocks[IS_FP4 ? BLOCK_N : CHUNK_BYTES];
-  float x[BLOCK_M];
-};
+// An SM sets aside 196 KiB of shared memory for this kernel, or 228 if it needs more. Other kernels
+// can start only in what it leaves of that. With few rows, the step waits for the side streams'.
+constexpr int SHARED_BUDGET = (BLOCK_M <= 16 ? 180 : 204) * 1024;
+constexpr int STAGE_BYTES = sizeof(WeightStage) + (ROUNDS_X ? 0 : sizeof(XStage));
 
-// The rest of the SM's shared memory is for the small kernels that run meanwhile.
-constexpr int SHARED_BUDGET = 204 * 1024;
-constexpr int STAGES = SHARED_BUDGET / (sizeof(Stage) + sizeof(StageScales));
+// Tiles use the buffers of FP4 scales in turn. These need no barrier: with so many, the producer
+// cannot reach a buffer's next tile before the consumers have released the last one's stages.
+constexpr int STAGES_PER_TILE = IS_FP4 ? cdiv(ROW_WIDTH / SWIZZLE_BYTES, K_TILES_PER_STAGE) : 1;
+constexpr int MAX_STAGES = SHARED_BUDGET / STAGE_BYTES;
+constexpr int SCALE_BUFFERS = IS_FP4 ? 1 + cdiv(MAX_STAGES - 1, STAGES_PER_TILE) : 1;
+
+constexpr int UNSTAGED_BYTES = sizeof(RoundedRow) + SCALE_BUFFERS * sizeof(Fp4Scales);
+constexpr int STAGES = (SHARED_BUDGET - UNSTAGED_BYTES) / STAGE_BYTES;
 
 // The list of row tiles follows it in shared memory.
-struct SharedStorage {
-  Stage stages[STAGES];
-  u8 past_last_box[(CONSUMER_WARPGROUPS * WGMMA_M - BLOCK_N) * SWIZZLE_BYTES + CHUNK_BYTES];
-  StageScales scales[STAGES];
+struct __align__(1024) SharedStorage {
+  WeightStage weight[STAGES];
+  union {  // this is also what wgmma reads past the last box
+    XStage x[ROUNDS_X ? 1 : STAGES];
+    RoundedRow lone_row;
+  };
+  float x_scales[STAGES][BLOCK_M];
+  Fp4Scales fp4_scales[SCALE_BUFFERS];
   E4m3Table e4m3_table;
   Pipeline<STAGES> pipeline;
   int num_row_tiles;
+
+  // x as wgmma's B operand, for a stage that starts at this k tile.
+  DEVICE i64 x_descriptor(int stage, int first_k_tile) const {
+    if constexpr (ROUNDS_X) {
+      const i64 row = make_vector_descriptor(lone_row.runs);
+      return advance_descriptor(row, first_k_tile * X_K_TILE_BYTES);
+    }
+    return make_descriptor(x[stage]);
+  }
 };
+
+constexpr int ROWS_PAST_LAST_BOX = CONSUMER_WARPGROUPS * WGMMA_M - BLOCK_N;
+static_assert(sizeof(SharedStorage::x) >= ROWS_PAST_LAST_BOX * SWIZZLE_BYTES);
 
 EXPORT_TO_HOST(num_threads, NUM_THREADS);
 EXPORT_TO_HOST(shared_bytes, sizeof(SharedStorage));
 EXPORT_TO_HOST(shared_bytes_per_tile, sizeof(RowTile));
+
+DEVICE int scale_buffer(u32 iteration) { return iteration / STAGES_PER_TILE % SCALE_BUFFERS; }
 
 // Every warp walks through the same tiles and stages in the same order.
 struct TileScheduler {
@@ -92,12 +123,17 @@ struct TileScheduler {
   const int* pairs;
   const int* slots;
 
-  // Calls visit(row tile, first row of the matrix) for each of this CTA's tiles.
+  // Calls visit(row tile, first row of the matrix) for each of this CTA's tiles. With ROUNDS_X they
+  // are adjacent, so that they share their row of x.
   template <class Visitor>
   DEVICE void for_each_tile(Visitor visit) const {
     const int num_n_tiles = cdiv(n, BLOCK_N);
+    const int num_tiles = num_row_tiles * num_n_tiles;
+    const int num_waves = cdiv(num_tiles, gridDim.x);
+    const u32 first = ROUNDS_X ? blockIdx.x * num_waves : blockIdx.x;
+    const u32 end = ROUNDS_X ? min(num_tiles, first + num_waves) : num_tiles;
     PRAGMA_NO_UNROLL
-    for (u32 index = blockIdx.x; index < num_row_tiles * num_n_tiles; index += gridDim.x) {
+    for (u32 index = first; index < end; index += ROUNDS_X ? 1 : gridDim.x) {
       const int m_tile = index / num_n_tiles;
       const RowTile tile = IS_ROUTED ? row_tiles[m_tile] : RowTile{(short)m_tile, (short)m, 0};
       visit(tile, (index - m_tile * num_n_tiles) * BLOCK_N);
@@ -126,58 +162,55 @@ struct TileScheduler {
   }
 };
 
-// Lane i loads box i of each stage, and the FP4 scales of every 32nd weight row.
+// Lane i loads box i of each stage.
 DEVICE void weight_producer(SharedStorage& smem, const TileScheduler& scheduler,
                             const TensorMap& weight, const u8* scales, const u8* max_scales,
                             int lane) {
-  const int scales_per_row = scheduler.num_k_tiles * SCALES_PER_K_TILE;
   int iteration = 0;
   scheduler.for_each_tile([&](RowTile tile, int first_n) {
-    const int first_row = scheduler.matrix_start(tile) + first_n;
+    const i64 first_row = scheduler.matrix_start(tile) + first_n;
+    Fp4Scales& tile_scales = smem.fp4_scales[scale_buffer(iteration)];
     scheduler.for_each_stage(iteration, [&](int first_k_tile, int num_k_tiles) {
       const int stage = smem.pipeline.stage(iteration);
+      const u32 full = smem.pipeline.full_barrier(iteration);
       const int first_box = first_k_tile / K_TILES_PER_BOX;
       const int num_boxes = cdiv(num_k_tiles, K_TILES_PER_BOX);
+      const bool loads_scales = IS_FP4 && first_k_tile == 0;
       smem.pipeline.producer_acquire(iteration);
       if (lane == 0) {
-        smem.pipeline.producer_expect_tx(iteration, num_boxes * BLOCK_N * SWIZZLE_BYTES);
+        const int box_bytes = num_boxes * BLOCK_N * SWIZZLE_BYTES;
+        const int scale_bytes = loads_scales ? sizeof(Fp4Scales) : 0;
+        smem.pipeline.producer_expect_tx(iteration, box_bytes + scale_bytes);
       }
       __syncwarp();
+      // The weight is read once, so it should not push activations and code out of the L2 cache.
       if (lane < num_boxes) {
-        // The weight is read once, so it should not push activations and code out of the L2 cache.
-        cp_async_bulk_tensor_2d_evict_first(smem.stages[stage].weight[lane], weight,
-                                            (first_box + lane) * SWIZZLE_BYTES, first_row,
-                                            smem.pipeline.full_barrier(iteration));
+        cp_async_bulk_tensor_2d_evict_first(smem.weight[stage][lane], weight,
+                                            (first_box + lane) * SWIZZLE_BYTES, first_row, full);
       }
-      if constexpr (IS_FP4) {
-        const u8* src = scales + (i64)first_row * scales_per_row + first_k_tile * SCALES_PER_K_TILE;
-        PRAGMA_UNROLL
-        for (int round = 0; round < BLOCK_N / WARP_SIZE; round++) {
-          const int row = round * WARP_SIZE + lane;
-          PRAGMA_UNROLL
-          for (int i = 0; i < SCALES_PER_STAGE; i += SCALE_COPY_BYTES) {
-            if (i < num_k_tiles * SCALES_PER_K_TILE) {
-              cp_async_ca<SCALE_COPY_BYTES>(smem.scales[stage].blocks[row] + i,
-                                            src + row * scales_per_row + i);
-            }
-          }
-        }
-        if (first_k_tile == 0 && 4 * lane < BLOCK_N) {
-          cp_async_ca<4>(smem.scales[stage].largest_blocks + 4 * lane,
-                         max_scales + first_row + 4 * lane);
-        }
-        smem.pipeline.producer_commit_cp_async(iteration);
+      if (loads_scales && lane == WARP_SIZE - 1) {
+        const u8* blocks = scales + first_row * sizeof(tile_scales.blocks[0]);
+        cp_async_bulk_evict_first(tile_scales.blocks, blocks, sizeof(tile_scales.blocks), full);
+        cp_async_bulk_evict_first(tile_scales.largest, max_scales + first_row, BLOCK_N, full);
       }
     });
   });
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
-  cp_async_wait_all();
 }
 
+struct Input {
+  const u8* values;
+  int stride_bytes;
+  const float* scales;
+  int pairs_per_row;
+
+  // The row that gives this row of `out`.
+  DEVICE u32 row(u32 out_row) const { return IS_ROUTED ? out_row / pairs_per_row : out_row; }
+};
+
 // In one *pass*, each thread copies one chunk of each k tile.
-DEVICE void x_producer(SharedStorage& smem, const TileScheduler& scheduler, const u8* x,
-                       int x_stride_bytes, const float* x_scales, int pairs_per_x_row,
+DEVICE void x_producer(SharedStorage& smem, const TileScheduler& scheduler, const Input& x,
                        int thread) {
   constexpr int CHUNKS_PER_ROW = SWIZZLE_BYTES / CHUNK_BYTES;
   constexpr int ROWS_PER_PASS = X_PRODUCER_THREADS / CHUNKS_PER_ROW;
@@ -190,26 +223,24 @@ DEVICE void x_producer(SharedStorage& smem, const TileScheduler& scheduler, cons
     u32 x_rows[PASSES];
     PRAGMA_UNROLL
     for (int pass = 0; pass < PASSES; pass++) {
-      const u32 out_row = scheduler.out_row(tile, first_row + pass * ROWS_PER_PASS);
-      x_rows[pass] = IS_ROUTED ? out_row / pairs_per_x_row : out_row;
+      x_rows[pass] = x.row(scheduler.out_row(tile, first_row + pass * ROWS_PER_PASS));
     }
     griddepcontrol_wait();
     scheduler.for_each_stage(iteration, [&](int first_k_tile, int num_k_tiles) {
-      Stage& stage = smem.stages[smem.pipeline.stage(iteration)];
-      StageScales& scales = smem.scales[smem.pipeline.stage(iteration)];
+      const int stage = smem.pipeline.stage(iteration);
       const u32 offset = first_k_tile * SWIZZLE_BYTES + chunk * CHUNK_BYTES;
       smem.pipeline.producer_acquire(iteration);
       PRAGMA_UNROLL
       for (int pass = 0; pass < PASSES; pass++) {
         const int row = first_row + pass * ROWS_PER_PASS;
-        const u8* src = x + (x_rows[pass] * x_stride_bytes + offset);
+        const u8* src = x.values + (x_rows[pass] * x.stride_bytes + offset);
         PRAGMA_UNROLL
         for (int k_tile = 0; k_tile < K_TILES_PER_STAGE; k_tile++) {
-          cp_async_cg(stage.x[k_tile] + swizzled_offset(row, chunk), src + k_tile * SWIZZLE_BYTES,
-                      row < tile.num_rows && k_tile < num_k_tiles);
+          cp_async_cg(smem.x[stage][k_tile] + swizzled_offset(row, chunk),
+                      src + k_tile * SWIZZLE_BYTES, row < tile.num_rows && k_tile < num_k_tiles);
         }
         if (IS_SCALED && first_k_tile == 0 && chunk == 0) {
-          cp_async_ca<sizeof(float)>(scales.x + row, x_scales + x_rows[pass]);
+          cp_async_ca<sizeof(float)>(smem.x_scales[stage] + row, x.scales + x_rows[pass]);
         }
       }
       smem.pipeline.producer_commit_cp_async(iteration);
@@ -249,10 +280,9 @@ DEVICE void pair_adjacent_rows(Accumulator& acc) {
 }
 
 // wgmma reads FP8 and bfloat16 weights straight from the stage.
-DEVICE void multiply_stage(Accumulator& acc, const Stage& stage, int num_k_tiles) {
+DEVICE void multiply_stage(Accumulator& acc, const WeightStage& stage, i64 x, int num_k_tiles) {
   const int warpgroup = warp_uniform(threadIdx.x / WARPGROUP_SIZE);
-  i64 weight = make_descriptor(stage.weight[0] + warpgroup * WGMMA_M * SWIZZLE_BYTES);
-  i64 x = make_descriptor(stage.x[0]);
+  i64 weight = make_descriptor(stage[0] + warpgroup * WGMMA_M * SWIZZLE_BYTES);
   fence_accumulator(acc);
   PRAGMA_NO_UNROLL
   for (int k_tile = 0; k_tile < num_k_tiles; k_tile++) {
@@ -262,61 +292,52 @@ DEVICE void multiply_stage(Accumulator& acc, const Stage& stage, int num_k_tiles
       wgmma_ss<BLOCK_M, IS_SCALED>(acc, advance_descriptor(weight, offset),
                                    advance_descriptor(x, offset));
     }
-    weight = advance_descriptor(weight, sizeof(stage.weight[0]));
-    x = advance_descriptor(x, sizeof(stage.x[0]));
+    weight = advance_descriptor(weight, sizeof(stage[0]));
+    x = advance_descriptor(x, X_K_TILE_BYTES);
   }
   wgmma_commit_and_wait();
   fence_accumulator(acc);
 }
 
-// FP4 weights go through registers. A row's last box may have only one k tile.
-template <int K_TILES>
-DEVICE void multiply_fp4_box(Accumulator& acc, const SharedStorage& smem, int stage, int box,
-                             const int (&max_scales)[2]) {
+// FP4 weights go through registers. So that each k tile is converted while the one before it is
+// multiplied, the even and the odd ones have their own.
+DEVICE void multiply_fp4_stage(Accumulator& acc, const WeightStage& stage, const u8* scales,
+                               const int (&max_scales)[2], const E4m3Table& table, i64 x,
+                               int num_k_tiles) {
   const int t = threadIdx.x % 4;
-  const int first_k_tile = box * K_TILES_PER_BOX;
-  WeightFragments fragments[K_TILES];
-  PRAGMA_UNROLL
-  for (int i = 0; i < K_TILES; i++) {
+  WeightFragments fragments[K_TILES_PER_BOX];
+  auto start_k_tile = [&](int box, int box_half) {
+    const int k_tile = box * K_TILES_PER_BOX + box_half;
     PRAGMA_UNROLL
     for (int row_half = 0; row_half < 2; row_half++) {
       const int row = first_weight_row() + row_half;
-      const int block = i * SCALES_PER_K_TILE + t;  // of the box
-      const u8* codes = smem.stages[stage].weight[box] + swizzled_offset(row, block);
-      const int scale = smem.scales[stage].blocks[row][first_k_tile * SCALES_PER_K_TILE + block];
-      smem.e4m3_table.convert(fragments[i], row_half, *(const uint4*)codes, scale,
-                              max_scales[row_half]);
+      const u8* codes = stage[box] + swizzled_offset(row, box_half * SCALES_PER_K_TILE + t);
+      const int scale = scales[row * (ROW_WIDTH / SCALE_BLOCK) + k_tile * SCALES_PER_K_TILE + t];
+      table.convert(fragments[box_half], row_half, *(const uint4*)codes, scale,
+                    max_scales[row_half]);
     }
-  }
-  PRAGMA_UNROLL
-  for (int i = 0; i < K_TILES; i++) {
-    fence_fragments(fragments[i]);
-  }
-
-  fence_accumulator(acc);
-  wgmma_fence();
-  PRAGMA_UNROLL
-  for (int i = 0; i < K_TILES; i++) {
-    const i64 x = make_descriptor(smem.stages[stage].x[first_k_tile + i]);
+    fence_fragments(fragments[box_half]);
+    wgmma_fence();
     PRAGMA_UNROLL
     for (int step = 0; step < WGMMAS_PER_K_TILE; step++) {
-      wgmma_e4m3_rs<BLOCK_M>(acc, fragments[i][step], advance_descriptor(x, step * WGMMA_K_BYTES));
+      const i64 x_step = advance_descriptor(x, k_tile * X_K_TILE_BYTES + step * WGMMA_K_BYTES);
+      wgmma_e4m3_rs<BLOCK_M>(acc, fragments[box_half][step], x_step);
     }
-  }
-  wgmma_commit_and_wait();
-  fence_accumulator(acc);
-}
+    wgmma_commit_and_wait<1>();  // which frees the other fragments
+  };
 
-DEVICE void multiply_fp4_stage(Accumulator& acc, const SharedStorage& smem, int stage,
-                               int num_k_tiles, const int (&max_scales)[2]) {
   const int num_full_boxes = num_k_tiles / K_TILES_PER_BOX;
+  fence_accumulator(acc);
   PRAGMA_NO_UNROLL
   for (int box = 0; box < num_full_boxes; box++) {
-    multiply_fp4_box<K_TILES_PER_BOX>(acc, smem, stage, box, max_scales);
+    start_k_tile(box, 0);
+    start_k_tile(box, 1);
   }
-  if (num_k_tiles % K_TILES_PER_BOX) {
-    multiply_fp4_box<1>(acc, smem, stage, num_full_boxes, max_scales);
+  if (ROW_WIDTH / SWIZZLE_BYTES % 2 && num_k_tiles % 2) {  // a row's last box may be half empty
+    start_k_tile(num_full_boxes, 0);
   }
+  wgmma_wait<0>();
+  fence_accumulator(acc);
 }
 
 // What happens to the sums, and where they go.
@@ -338,12 +359,14 @@ struct Epilogue {
   }
 };
 
-DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler,
+DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler, const Input& x,
                      const Epilogue& epilogue) {
   const int n = scheduler.n;
   const int t = threadIdx.x % 4;
   auto tile_row = [&](int j) { return 2 * t + acc_column(acc_index(j, 0)); };
   int iteration = 0;
+  int lone_row = -1;  // of x: the one in shared memory
+  float lone_row_scale = 1;
   scheduler.for_each_tile([&](RowTile tile, int first_n) {
     // All that the epilogue needs is loaded before the main loop, which hides the latency.
     const bool has_columns = first_weight_row() < min(BLOCK_N, n - first_n);
@@ -357,28 +380,42 @@ DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler,
       out_rows[j] = scheduler.out_row(tile, tile_row(j));
     }
 
+    const int x_row = ROUNDS_X ? warp_uniform(x.row(out_rows[0])) : 0;
+    if (ROUNDS_X && x_row != lone_row) {
+      lone_row = x_row;
+      const uint4* values = (const uint4*)(x.values + lone_row * x.stride_bytes);
+      griddepcontrol_wait();
+      lone_row_scale = smem.lone_row.round(values);
+    }
+
     smem.pipeline.consumer_wait(iteration);
-    const StageScales& first_scales = smem.scales[smem.pipeline.stage(iteration)];
+    const Fp4Scales& fp4_scales = smem.fp4_scales[scale_buffer(iteration)];
     int max_scales[2] = {};
     if constexpr (IS_FP4) {
-      max_scales[0] = first_scales.largest_blocks[first_weight_row()];
-      max_scales[1] = first_scales.largest_blocks[first_weight_row() + 1];
+      max_scales[0] = fp4_scales.largest[first_weight_row()];
+      max_scales[1] = fp4_scales.largest[first_weight_row() + 1];
     }
+    const float* staged_scales = smem.x_scales[smem.pipeline.stage(iteration)];
     float x_scales[ROWS_PER_THREAD];
     PRAGMA_UNROLL
     for (int j = 0; j < ROWS_PER_THREAD; j++) {
-      x_scales[j] = IS_SCALED ? first_scales.x[tile_row(j)] : 1;
+      x_scales[j] = ROUNDS_X ? lone_row_scale : IS_SCALED ? staged_scales[tile_row(j)] : 1;
     }
 
     Accumulator acc = {};
-    scheduler.for_each_stage(iteration, [&](int, int num_k_tiles) {
+    scheduler.for_each_stage(iteration, [&](int first_k_tile, int num_k_tiles) {
       const int stage = smem.pipeline.stage(iteration);
+      const i64 x_operand = smem.x_descriptor(stage, first_k_tile);
       smem.pipeline.consumer_wait(iteration);
-      fence_proxy_async();
+      if (!ROUNDS_X) {  // after cp.async
+        fence_proxy_async();
+      }
       if constexpr (IS_FP4) {
-        multiply_fp4_stage(acc, smem, stage, num_k_tiles, max_scales);
+        const u8* scales = fp4_scales.blocks[0] + first_k_tile * SCALES_PER_K_TILE;
+        multiply_fp4_stage(acc, smem.weight[stage], scales, max_scales, smem.e4m3_table, x_operand,
+                           num_k_tiles);
       } else {
-        multiply_stage(acc, smem.stages[stage], num_k_tiles);
+        multiply_stage(acc, smem.weight[stage], x_operand, num_k_tiles);
       }
       smem.pipeline.consumer_release(iteration);
     });
@@ -409,9 +446,9 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
     int num_matrices,
     int n,  // even; for FP4, a multiple of BLOCK_N
     int num_k_tiles,
-    const u8* x,  // [rows * groups, K], or with routing [pairs / pairs_per_x_row, K], reordered
+    const u8* x,  // [rows * groups, K], or with routing [pairs / pairs_per_x_row, K]
     int x_stride_bytes,
-    const float* x_scales,  // one for each row of x, if it is FP8
+    const float* x_scales,  // one for each row of x, if it is FP8; for FP4 it is then reordered
     int m,        // the rows, at most BLOCK_M; with routing, the room in an expert's list of pairs
     void* out,    // [rows * groups or pairs, n], or half as wide after SwiGLU
     float limit,  // of SwiGLU, like the next two; 0 for no activation
@@ -430,8 +467,8 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
   const int warp = warp_uniform(thread / WARP_SIZE);
 
   if (thread == WEIGHT_PRODUCER_WARP * WARP_SIZE) {
-    // One lane announces TMA's bytes, and each thread that uses cp.async arrives too.
-    constexpr int PRODUCER_ARRIVALS = 1 + X_PRODUCER_THREADS + (IS_FP4 ? WARP_SIZE : 0);
+    // One lane announces TMA's bytes, and each producer of x arrives too.
+    constexpr int PRODUCER_ARRIVALS = 1 + NUM_THREADS - FIRST_X_PRODUCER;
     smem.pipeline.init(PRODUCER_ARRIVALS, CONSUMER_WARPS);
     prefetch_tensormap(weight);
   }
@@ -449,13 +486,13 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
   const int num_row_tiles = IS_ROUTED ? smem.num_row_tiles : num_matrices;
   const TileScheduler scheduler = {m,         n,     num_k_tiles, num_matrices, num_row_tiles,
                                    row_tiles, pairs, slots};
+  const Input input = {x, x_stride_bytes, x_scales, pairs_per_x_row};
   if (warp < CONSUMER_WARPS) {
     const SwiGLU swiglu = {limit, alpha, up_shift};
-    consumer(smem, scheduler, {(const float2*)row_scales, bias, swiglu, out});
+    consumer(smem, scheduler, input, {(const float2*)row_scales, bias, swiglu, out});
   } else if (warp == WEIGHT_PRODUCER_WARP) {
     weight_producer(smem, scheduler, weight, block_scales, row_scales, thread % WARP_SIZE);
-  } else {
-    const int x_thread = thread - FIRST_X_PRODUCER;
-    x_producer(smem, scheduler, x, x_stride_bytes, x_scales, pairs_per_x_row, x_thread);
+  } else if (!ROUNDS_X) {
+    x_producer(smem, scheduler, input, thread - FIRST_X_PRODUCER);
   }
 }

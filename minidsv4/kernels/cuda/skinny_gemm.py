@@ -4,7 +4,6 @@ M counts the rows of x, and N the rows of the weight. The tilings were measured 
 """
 
 import functools
-import math
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +20,7 @@ from minidsv4.kernels.sizes import cdiv, next_power_of_2
 WEIGHT_BITS = {UNQUANTIZED: 16, FP8_PER_ROW: 8, MXFP4: 4}
 MAX_ROWS = 128
 MAX_ROWS_PER_EXPERT = 24
+MAX_ROW_WIDTH = 8192  # where shared memory holds whole rows: of x, or of FP4 scales
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,13 @@ class Tiling:
 
 def is_skinny(gemm: Gemm) -> bool:
     return gemm.expected_rows <= (MAX_ROWS_PER_EXPERT if gemm.routing else MAX_ROWS)
+
+
+def rounds_input(gemm: Gemm) -> bool:
+    """Whether the kernel rounds x to FP8 itself, which it does if each matrix meets one row."""
+    max_rows = gemm.routing.routes.pairs.shape[1] if gemm.routing else len(gemm.x)
+    is_quantized = gemm.weight.format != UNQUANTIZED
+    return is_quantized and max_rows == 1 and gemm.in_features <= MAX_ROW_WIDTH
 
 
 def _persistent_grid(num_tiles: int) -> int:
@@ -56,11 +63,11 @@ def _dense_tiling(expected_rows: float, out_features: int) -> Tiling:
     return Tiling(block_m, block_n, max(2, boxes_per_stage))
 
 
-def _routed_tiling(expected_rows: float, n: int, num_rows: int, topk: int) -> Tiling:
+def _routed_tiling(expected_rows: float, num_rows: int) -> Tiling:
     if expected_rows > 8:
         return Tiling(block_m=32, block_n=128, boxes_per_stage=2)
     # A lone row's few tiles wait for their unpacking, which a second warpgroup speeds up.
-    if num_rows == 1 and _persistent_grid(topk * n // 128) >= _persistent_grid(topk * n // 64):
+    if num_rows == 1:
         return Tiling(block_m=8, block_n=128, boxes_per_stage=2)
     return Tiling(block_m=16 if expected_rows > 2 else 8, block_n=64, boxes_per_stage=4)
 
@@ -68,7 +75,8 @@ def _routed_tiling(expected_rows: float, n: int, num_rows: int, topk: int) -> Ti
 def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
     """Fill out [rows or pairs, N], which is half as wide with an activation.
 
-    x is gemm.x; for a quantised weight as FP8, with x_scale, and for FP4 reordered as well.
+    x is gemm.x. For a quantised weight it is FP8, with x_scale, and for FP4 reordered as well,
+    unless the kernel `rounds_input`.
     """
     weight = gemm.weight
     num_x_rows = len(x)
@@ -76,15 +84,17 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
     vectors = x.flatten(0, -2)
     n = gemm.out_features // gemm.num_groups
     row_bytes = weight.data.shape[-1] * weight.data.element_size()
+    rounds_x = rounds_input(gemm)
+    operand_bytes = 1 if rounds_x else x.element_size()
 
     route_args: tuple[Tensor | None, ...] = None, None, None
     if gemm.routing:
         routes = gemm.routing.routes
         num_matrices, m = routes.pairs.shape
-        tiling = _routed_tiling(gemm.expected_rows, n, *routes.topk_weights.shape)
+        tiling = _routed_tiling(gemm.expected_rows, len(routes.topk_weights))
         max_tiles = max_row_tiles(num_out_rows, num_matrices, tiling.block_m)
         row_scales = weight.max_scale
-        scale_copy_bytes = math.gcd(weight.scale.shape[-1], 8 * tiling.boxes_per_stage, 16)
+        assert weight.scale.data_ptr() % 16 == row_scales.data_ptr() % 16 == 0  # for bulk copies
         route_args = routes.counts, routes.pairs, gemm.routing.slots
         routes_ready_at_launch = gemm.routing.gemms_since_routing > 0
     else:
@@ -92,7 +102,6 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
         tiling = _dense_tiling(gemm.expected_rows, gemm.out_features)
         max_tiles = num_matrices
         row_scales = weight.scale
-        scale_copy_bytes = 0
         routes_ready_at_launch = True
 
     kernel = runtime.load_kernel(
@@ -101,8 +110,9 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BOXES_PER_STAGE=tiling.boxes_per_stage,
-        SCALE_COPY_BYTES=scale_copy_bytes,
         FLOAT32_OUTPUT=out.dtype == torch.float32,
+        ROUNDS_X=rounds_x,
+        ROW_WIDTH=gemm.in_features if rounds_x or gemm.routing else 0,
     )
     args = (
         runtime.tensor_map(
@@ -113,7 +123,7 @@ def run(gemm: Gemm, x: Tensor, x_scale: Tensor | None, out: Tensor) -> None:
         gemm.bias,
         num_matrices,
         n,
-        gemm.in_features * x.element_size() // TMA_BOX_BYTES,  # num_k_tiles
+        gemm.in_features * operand_bytes // TMA_BOX_BYTES,  # num_k_tiles
         vectors,
         vectors.stride(0) * x.element_size(),  # x_stride_bytes
         x_scale,

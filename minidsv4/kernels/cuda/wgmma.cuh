@@ -24,12 +24,27 @@ DEVICE i64 make_descriptor(const void* tile, int leading_byte_offset = 0) {
          (STRIDE_BYTE_OFFSET >> 4 << 32) | (SWIZZLE_128B << 62);
 }
 
+// The descriptor of an operand of eight rows, whose first is a plain array. Without a swizzle, a
+// chunk of each row makes up 128 consecutive bytes. These overlap here, so the other rows are junk.
+DEVICE i64 make_vector_descriptor(const void* vector) {
+  constexpr i64 LEADING_BYTE_OFFSET = CHUNK_BYTES;  // from a row's chunk to its next
+  return (shared_address(vector) >> 4) | (LEADING_BYTE_OFFSET >> 4 << 16);
+}
+
 DEVICE i64 advance_descriptor(i64 descriptor, int num_bytes) { return descriptor + num_bytes / 16; }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Makes a group of the wgmmas since the last, and waits for all groups but the latest PENDING.
+template <int PENDING = 0>
 DEVICE void wgmma_commit_and_wait() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  wgmma_wait<PENDING>();
 }
 
 // wgmma writes its accumulator behind the compiler's back. This emits nothing, but keeps the

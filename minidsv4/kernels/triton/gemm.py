@@ -48,6 +48,8 @@ def run_gemm(gemm: Gemm) -> Tensor:
         # Triton's other products can order their sums by the tile.
         tiling_rows = INVARIANT_TILING_ROWS if is_batch_invariant() else gemm.expected_rows
         _run_triton_gemm(gemm, out, tiling_rows)
+    elif skinny_gemm.rounds_input(gemm):
+        skinny_gemm.run(gemm, gemm.x, None, out)
     elif skinny_gemm.is_skinny(gemm):
         skinny_gemm.run(gemm, *_direct_inputs(gemm), out)
     elif gemm.routing:
@@ -68,7 +70,7 @@ def has_cuda_kernels(gemm: Gemm) -> bool:
         and gemm.x.dtype == torch.bfloat16
         and gemm.out_features % moe_gemm.BLOCK_N == 0
         and gemm.in_features % MIN_DIRECT_BLOCK_BYTES == 0
-        and gemm.in_features >= moe_gemm.MIN_K
+        and moe_gemm.MIN_K <= gemm.in_features <= skinny_gemm.MAX_ROW_WIDTH
     )
 
 

@@ -1,7 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """A GEMM's input, rounded to FP8.
 
-It is a kernel of its own. In a decode step it runs while the GEMM fetches its first weights.
+In a decode step this runs while the GEMM fetches its first weights. A lone row is rounded by the
+skinny GEMM itself, to the same bits: see cuda/lone_row.cuh.
 """
 
 import torch
