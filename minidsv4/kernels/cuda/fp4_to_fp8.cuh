@@ -48,21 +48,24 @@ struct E4m3Table {
     ((u16*)rows)[thread] = cvt_e4m3x2(even * factor, odd * factor);
   }
 
-  // The lane's block of its first or second weight row, which `row_half` says. Scales are E8M0.
-  DEVICE void convert(WeightFragments& fragments, int row_half, uint4 block, int scale,
-                      int max_scale) const {
-    const uint2 table_row = rows[min(max_scale - scale, NUM_ROWS - 1)];
-    const u32 words[] = {block.x, block.y, block.z, block.w};
-    PRAGMA_UNROLL
-    for (int step = 0; step < WGMMAS_PER_K_TILE; step++) {
-      u32(&fragment)[4] = fragments[step];
-      e2m1x8_to_e4m3(words[step], table_row, fragment[row_half], fragment[2 + row_half]);
-    }
+  // Scales are E8M0.
+  DEVICE uint2 row_for(int scale, int max_scale) const {
+    return rows[min((u32)(max_scale - scale), NUM_ROWS - 1)];
   }
 
   // What the sums of a converted weight row must be multiplied by.
   DEVICE static float row_scale(int max_scale) { return pow2_float(max_scale) / (1 << SHIFT); }
 };
+
+// The lane's block of its first or second weight row, which `row_half` says.
+DEVICE void convert_block(WeightFragments& fragments, int row_half, uint4 block, uint2 table_row) {
+  const u32 words[] = {block.x, block.y, block.z, block.w};
+  PRAGMA_UNROLL
+  for (int step = 0; step < WGMMAS_PER_K_TILE; step++) {
+    u32(&fragment)[4] = fragments[step];
+    e2m1x8_to_e4m3(words[step], table_row, fragment[row_half], fragment[2 + row_half]);
+  }
+}
 
 // This keeps the compiler from moving any of the conversion in between the wgmmas.
 DEVICE void fence_fragments(WeightFragments& fragments) {

@@ -83,7 +83,8 @@ DEVICE void load_weight_fragments(WeightFragments& fragments, const SharedStorag
   for (int row_half = 0; row_half < 2; row_half++) {
     const uint4 block = ((const uint4*)smem.weight[stage][weight_row + row_half])[t];
     const int scale = smem.scales[stage][weight_row + row_half][t];
-    smem.e4m3_table.convert(fragments, row_half, block, scale, max_scales[row_half]);
+    const uint2 table_row = smem.e4m3_table.row_for(scale, max_scales[row_half]);
+    convert_block(fragments, row_half, block, table_row);
   }
   fence_fragments(fragments);
 }

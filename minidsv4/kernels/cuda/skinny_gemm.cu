@@ -42,6 +42,11 @@ constexpr bool IS_SCALED = WEIGHT_BITS < 16;
 constexpr int K_TILES_PER_BOX = IS_FP4 ? 2 : 1;
 constexpr int K_TILES_PER_STAGE = BOXES_PER_STAGE * K_TILES_PER_BOX;
 
+// For FP4.
+constexpr int SCALES_PER_BOX = K_TILES_PER_BOX * SCALES_PER_K_TILE;
+constexpr int SCALES_PER_ROW = ROW_WIDTH / SCALE_BLOCK;
+constexpr bool HAS_HALF_BOX = SCALES_PER_ROW % SCALES_PER_BOX;  // at a row's end
+
 constexpr int CONSUMER_WARPGROUPS = (BLOCK_N + WGMMA_M - 1) / WGMMA_M;
 constexpr int CONSUMER_THREADS = CONSUMER_WARPGROUPS * WARPGROUP_SIZE;
 constexpr int CONSUMER_WARPS = CONSUMER_THREADS / WARP_SIZE;
@@ -49,7 +54,7 @@ constexpr int WEIGHT_PRODUCER_WARP = CONSUMER_WARPS;
 constexpr int FIRST_X_PRODUCER = (WEIGHT_PRODUCER_WARP + 1) * WARP_SIZE;
 constexpr int X_PRODUCER_THREADS = 2 * WARP_SIZE;
 constexpr int NUM_THREADS = FIRST_X_PRODUCER + (ROUNDS_X ? 0 : X_PRODUCER_THREADS);
-constexpr int MAX_REGISTERS = BLOCK_M > 64 ? 144 : 104;
+constexpr int MAX_REGISTERS = BLOCK_M > 64 ? 144 : BLOCK_M > 16 ? 120 : 104;
 
 static_assert(BLOCK_M % 8 == 0 && BLOCK_N % 8 == 0, "the swizzle repeats after eight rows");
 static_assert(!IS_FP4 || BLOCK_N == WGMMA_M || BLOCK_N == 2 * WGMMA_M);
@@ -62,7 +67,7 @@ constexpr int X_K_TILE_BYTES = (ROUNDS_X ? 1 : BLOCK_M) * SWIZZLE_BYTES;
 // Scales come with a tile's first stage. A consumer that loaded them itself would stall there.
 // Those of FP4 are consecutive in memory, so one bulk copy brings each of these two arrays.
 struct __align__(16) Fp4Scales {
-  u8 blocks[BLOCK_N][IS_FP4 ? ROW_WIDTH / SCALE_BLOCK : 1];
+  u8 blocks[BLOCK_N][IS_FP4 ? SCALES_PER_ROW : 1];
   u8 largest[BLOCK_N];
 };
 
@@ -189,7 +194,7 @@ DEVICE void weight_producer(SharedStorage& smem, const TileScheduler& scheduler,
                                             (first_box + lane) * SWIZZLE_BYTES, first_row, full);
       }
       if (loads_scales && lane == WARP_SIZE - 1) {
-        const u8* blocks = scales + first_row * sizeof(tile_scales.blocks[0]);
+        const u8* blocks = scales + first_row * SCALES_PER_ROW;
         cp_async_bulk_evict_first(tile_scales.blocks, blocks, sizeof(tile_scales.blocks), full);
         cp_async_bulk_evict_first(tile_scales.largest, max_scales + first_row, BLOCK_N, full);
       }
@@ -299,42 +304,68 @@ DEVICE void multiply_stage(Accumulator& acc, const WeightStage& stage, i64 x, in
   fence_accumulator(acc);
 }
 
-// FP4 weights go through registers. So that each k tile is converted while the one before it is
-// multiplied, the even and the odd ones have their own.
-DEVICE void multiply_fp4_stage(Accumulator& acc, const WeightStage& stage, const u8* scales,
-                               const int (&max_scales)[2], const E4m3Table& table, i64 x,
-                               int num_k_tiles) {
-  const int t = threadIdx.x % 4;
-  WeightFragments fragments[K_TILES_PER_BOX];
-  auto start_k_tile = [&](int box, int box_half) {
-    const int k_tile = box * K_TILES_PER_BOX + box_half;
+// FP4 weights go through registers. Of each k tile, a thread has a block in each of its two rows.
+struct Fp4Blocks {
+  uint4 codes[2];
+  uint2 table_rows[2];
+};
+
+// Where a consumer thread finds a stage's FP4 weights.
+struct Fp4Stage {
+  const WeightStage& boxes;
+  const u8* scales;  // of the tile's first row, from the stage's first k tile on
+  const int (&max_scales)[2];
+  const E4m3Table& table;
+
+  DEVICE Fp4Blocks load(int box, int box_half) const {
+    const int block = box_half * SCALES_PER_K_TILE + threadIdx.x % 4;  // of the box
+    Fp4Blocks blocks;
     PRAGMA_UNROLL
     for (int row_half = 0; row_half < 2; row_half++) {
       const int row = first_weight_row() + row_half;
-      const u8* codes = stage[box] + swizzled_offset(row, box_half * SCALES_PER_K_TILE + t);
-      const int scale = scales[row * (ROW_WIDTH / SCALE_BLOCK) + k_tile * SCALES_PER_K_TILE + t];
-      table.convert(fragments[box_half], row_half, *(const uint4*)codes, scale,
-                    max_scales[row_half]);
+      const int scale = scales[row * SCALES_PER_ROW + box * SCALES_PER_BOX + block];
+      blocks.codes[row_half] = *(const uint4*)(boxes[box] + swizzled_offset(row, block));
+      blocks.table_rows[row_half] = table.row_for(scale, max_scales[row_half]);
     }
-    fence_fragments(fragments[box_half]);
-    wgmma_fence();
-    PRAGMA_UNROLL
-    for (int step = 0; step < WGMMAS_PER_K_TILE; step++) {
-      const i64 x_step = advance_descriptor(x, k_tile * X_K_TILE_BYTES + step * WGMMA_K_BYTES);
-      wgmma_e4m3_rs<BLOCK_M>(acc, fragments[box_half][step], x_step);
-    }
-    wgmma_commit_and_wait<1>();  // which frees the other fragments
-  };
+    return blocks;
+  }
+};
 
+// Returns once the k tile before this one has been multiplied, which frees that one's fragments.
+DEVICE void start_fp4_k_tile(Accumulator& acc, WeightFragments& fragments, Fp4Blocks blocks, i64 x,
+                             int k_tile) {
+  PRAGMA_UNROLL
+  for (int row_half = 0; row_half < 2; row_half++) {
+    // This keeps the compiler from writing the fragments before they are free.
+    uint2& table_row = blocks.table_rows[row_half];
+    asm volatile("" : "+r"(table_row.x), "+r"(table_row.y));
+    convert_block(fragments, row_half, blocks.codes[row_half], table_row);
+  }
+  fence_fragments(fragments);
+  wgmma_fence();
+  PRAGMA_UNROLL
+  for (int step = 0; step < WGMMAS_PER_K_TILE; step++) {
+    const i64 x_step = advance_descriptor(x, k_tile * X_K_TILE_BYTES + step * WGMMA_K_BYTES);
+    wgmma_e4m3_rs<BLOCK_M>(acc, fragments[step], x_step);
+  }
+  wgmma_commit_and_wait<1>();
+}
+
+// Each k tile is converted while the one before it is multiplied.
+DEVICE void multiply_fp4_stage(Accumulator& acc, const Fp4Stage& stage, i64 x, int num_k_tiles) {
   const int num_full_boxes = num_k_tiles / K_TILES_PER_BOX;
+  WeightFragments even_fragments;
+  WeightFragments odd_fragments;
   fence_accumulator(acc);
   PRAGMA_NO_UNROLL
   for (int box = 0; box < num_full_boxes; box++) {
-    start_k_tile(box, 0);
-    start_k_tile(box, 1);
+    const Fp4Blocks even = stage.load(box, 0);
+    const Fp4Blocks odd = stage.load(box, 1);
+    start_fp4_k_tile(acc, even_fragments, even, x, 2 * box);
+    start_fp4_k_tile(acc, odd_fragments, odd, x, 2 * box + 1);
   }
-  if (ROW_WIDTH / SWIZZLE_BYTES % 2 && num_k_tiles % 2) {  // a row's last box may be half empty
-    start_k_tile(num_full_boxes, 0);
+  if (HAS_HALF_BOX && num_k_tiles % 2) {
+    start_fp4_k_tile(acc, even_fragments, stage.load(num_full_boxes, 0), x, num_k_tiles - 1);
   }
   wgmma_wait<0>();
   fence_accumulator(acc);
@@ -412,8 +443,8 @@ DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler, const 
       }
       if constexpr (IS_FP4) {
         const u8* scales = fp4_scales.blocks[0] + first_k_tile * SCALES_PER_K_TILE;
-        multiply_fp4_stage(acc, smem.weight[stage], scales, max_scales, smem.e4m3_table, x_operand,
-                           num_k_tiles);
+        const Fp4Stage weight = {smem.weight[stage], scales, max_scales, smem.e4m3_table};
+        multiply_fp4_stage(acc, weight, x_operand, num_k_tiles);
       } else {
         multiply_stage(acc, smem.weight[stage], x_operand, num_k_tiles);
       }
