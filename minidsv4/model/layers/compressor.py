@@ -13,9 +13,9 @@ from minidsv4.kernels.ops.norm import RMSNorm, rmsnorm
 from minidsv4.kernels.ops.paging import PageTable
 from minidsv4.kernels.side_stream import SideStream
 from minidsv4.mem_cache.pools import DeepseekKVPool
+from minidsv4.model.layers.hyper_connections import SUBLAYER_STREAM
 
 COMPRESSOR_STREAM = SideStream()  # whoever reads entries or index keys joins it first
-_STATE_STREAM = SideStream()
 
 
 @dataclass(eq=False)
@@ -37,9 +37,13 @@ class BaseCompressor(ABC):
     def __call__(self, x: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
         """`write`, alongside the layer's other projections."""
         with COMPRESSOR_STREAM.fork(x):
-            self.write(x, batch, pool)
+            self._start_write(x, batch, pool)
 
     def write(self, x: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
+        self._start_write(x, batch, pool)
+        SUBLAYER_STREAM.join()
+
+    def _start_write(self, x: Tensor, batch: Batch, pool: DeepseekKVPool) -> None:
         groups = batch.groups[self.ratio]
         projected = linear_float32(x, self.wkv_wgate)
         if self.ratio == 1:
@@ -51,10 +55,9 @@ class BaseCompressor(ABC):
         latent, new_states = self.compress(
             kv_and_gate, batch.positions, groups, states, state_table
         )
-        with _STATE_STREAM.fork(new_states):
+        with SUBLAYER_STREAM.fork(new_states):  # only later steps read them
             states[groups.state_slots] = new_states
         self.write_groups(latent, groups, pool)
-        _STATE_STREAM.join()
 
     def compress(
         self,

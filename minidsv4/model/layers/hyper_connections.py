@@ -16,7 +16,7 @@ from minidsv4.kernels.ops.moe import SublayerOutput
 from minidsv4.kernels.ops.norm import RMSNorm
 from minidsv4.kernels.side_stream import SideStream
 
-_MIXES_STREAM = SideStream()
+SUBLAYER_STREAM = SideStream()  # for work that nothing needs until `hc_post`, which joins it
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def hc_pre_v4(streams: Streams, mixer: Mixer, norm: RMSNorm | None = None) -> Te
 def hc_mixes(streams: Streams, mixer: Mixer) -> Mixes:
     """Only `hc_post` may read the result, since it is what waits for it."""
     values = streams.values
-    with _MIXES_STREAM.fork(values):
+    with SUBLAYER_STREAM.fork(values):
         return ops.hc_mixes(values, mixer)
 
 
@@ -84,5 +84,5 @@ def hc_post(y: SublayerOutput, streams: Streams, mixes: Mixes) -> Streams:
 
     Nothing is computed yet: whatever reads them first does that.
     """
-    _MIXES_STREAM.join()
+    SUBLAYER_STREAM.join()
     return Streams(streams.values, mixes.pre, _PendingPost(y, mixes))
