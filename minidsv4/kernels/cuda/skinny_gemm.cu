@@ -11,11 +11,12 @@
 //   - one producer loads the weight with TMA, in swizzled boxes of BLOCK_N rows;
 //   - two producers gather the rows of x with cp.async;
 //   - a consumer warpgroup multiplies each 64 weight rows.
-// ROUNDS_X is for steps of one row. Then x comes as bfloat16 and the consumers round it. That saves
-// a kernel, and leaves the stages to the weight. With more rows, each CTA would repeat too much.
 // The weight is wgmma's A operand and x its B operand, so that x is padded only to 8 rows. A narrow
 // weight reaches all SMs by a BLOCK_N below 64. Then wgmma reads on past the box, and past the
 // tile's rows of x, but those sums are never stored.
+//
+// Rounding. In a step of one row, x comes as bfloat16 and the consumers round it. That saves a
+// kernel, and leaves the stages to the weight. With more rows, each CTA would repeat too much.
 //
 // PDL. The weight does not depend on earlier kernels, so the pipeline fills while they still run.
 // The next kernel may start only after they have ended. That is why the routes are complete at
@@ -26,7 +27,7 @@
 //   BLOCK_M, BLOCK_N
 //   BOXES_PER_STAGE
 //   FLOAT32_OUTPUT
-//   ROUNDS_X
+//   ROUNDS_X          whether the consumers round x
 //   ROW_WIDTH         K, for FP4 and with ROUNDS_X, which keep whole rows in shared memory; else 0
 
 #include "fp4_to_fp8.cuh"
@@ -72,7 +73,7 @@ struct __align__(16) Fp4Scales {
 };
 
 // An SM sets aside 196 KiB of shared memory for this kernel, or 228 if it needs more. Other kernels
-// can start only in what it leaves of that. With few rows, the step waits for the side streams'.
+// can start only in what it leaves of that, and a step of few rows waits for the side streams.
 constexpr int SHARED_BUDGET = (BLOCK_M <= 16 ? 180 : 204) * 1024;
 constexpr int STAGE_BYTES = sizeof(WeightStage) + (ROUNDS_X ? 0 : sizeof(XStage));
 
@@ -479,7 +480,7 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS) skinny_gemm(
     int num_k_tiles,
     const u8* x,  // [rows * groups, K], or with routing [pairs / pairs_per_x_row, K]
     int x_stride_bytes,
-    const float* x_scales,  // one for each row of x, if it is FP8; for FP4 it is then reordered
+    const float* x_scales,  // one for each row of x, if that is FP8; for FP4, x is then reordered
     int m,        // the rows, at most BLOCK_M; with routing, the room in an expert's list of pairs
     void* out,    // [rows * groups or pairs, n], or half as wide after SwiGLU
     float limit,  // of SwiGLU, like the next two; 0 for no activation

@@ -2,8 +2,9 @@
 """GEMMs with FP8, FP4 or unquantised weights, plain or grouped by expert, and the choice of kernel.
 
 - On Hopper, the released models' shapes go *directly* to the tensor cores, and the inputs of a
-  quantised weight are rounded to FP8 for it. Few rows take the skinny CUDA kernel. Many take the
-  CUDA kernel for experts, or Triton's. All three make the same sums, so they are batch-invariant.
+  quantised weight are rounded to FP8 for it. Few rows take the skinny CUDA kernel, which rounds a
+  lone row itself. Many take the CUDA kernel for experts, or Triton's. All three make the same sums,
+  so they are batch-invariant.
 - Other GPUs round only many rows for FP8 weights, if they have FP8 arithmetic. Otherwise they
   *unpack* FP8 and FP4 weights to bfloat16, on their way to the tensor cores.
 - Any other type or size is dequantised through float32, which is general but slow.
