@@ -137,10 +137,6 @@ DEVICE void cp_async_or_zeros(u32 dst, const void* src, bool is_read) {
 
 DEVICE void prefetch_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
-
 DEVICE void wgmma_scores(float (&acc)[S_SIZE], i64 q, i64 k, bool accumulate) {
   asm volatile(
       "{ .reg .pred p;"
@@ -435,11 +431,11 @@ DEVICE Attention attend(SharedStorage& smem, u32& iteration, const Unit& unit, i
     }
     start_scores(s, q, smem, iteration + 1);
     start_values(attention.o, p, smem, iteration);
-    commit_products();
+    wgmma_commit();
     if (takes_turns) {
       pass_turn(consumer);
     }
-    wait_for_products();
+    wgmma_wait<0>();
     fence_accumulator(s);
     fence_accumulator(attention.o);
     smem.kv_pipeline.consumer_release(iteration);

@@ -17,7 +17,7 @@ struct __align__(16) LoneRow {
   u32 warp_maxima[WARPS];
 
   // Replaces the row with the bfloat16 `row`, and returns its scale.
-  DEVICE float round(const uint4* row) {
+  DEVICE float quantize(const uint4* row) {
     uint4 chunks[CHUNKS_PER_THREAD];
     PRAGMA_UNROLL
     for (int i = 0; i < CHUNKS_PER_THREAD; i++) {
@@ -31,8 +31,8 @@ struct __align__(16) LoneRow {
     for (int i = 0; i < CHUNKS_PER_THREAD; i++) {
       const int chunk = i * THREADS + threadIdx.x;
       if (chunk < CHUNKS) {
-        runs[place(2 * chunk)] = round_run(chunks[i].x, chunks[i].y, reciprocal);
-        runs[place(2 * chunk + 1)] = round_run(chunks[i].z, chunks[i].w, reciprocal);
+        runs[run_index(2 * chunk)] = quantize_run(chunks[i].x, chunks[i].y, reciprocal);
+        runs[run_index(2 * chunk + 1)] = quantize_run(chunks[i].z, chunks[i].w, reciprocal);
       }
     }
     fence_proxy_async();
@@ -51,9 +51,9 @@ struct __align__(16) LoneRow {
       maxima = max_abs_bf16x2(maxima, max_abs_bf16x2(chunks[i].z, chunks[i].w));
     }
     const float2 pair = bf16x2_to_float2(maxima);
+    const float own_max = fmaxf(fabsf(pair.x), fabsf(pair.y));
     // Positive floats have the order of their bits.
-    const u32 thread_max = __float_as_uint(fmaxf(fabsf(pair.x), fabsf(pair.y)));
-    warp_maxima[threadIdx.x / WARP_SIZE] = __reduce_max_sync(ALL_LANES, thread_max);
+    warp_maxima[threadIdx.x / WARP_SIZE] = __reduce_max_sync(ALL_LANES, __float_as_uint(own_max));
     bar_sync(BARRIER, THREADS);
 
     float amax = 1e-30f;  // a row of zeros needs a scale too
@@ -61,17 +61,21 @@ struct __align__(16) LoneRow {
     for (int warp = 0; warp < WARPS; warp++) {
       amax = fmaxf(amax, __uint_as_float(warp_maxima[warp]));
     }
-    return (__float_as_int(amax / E4M3_MAX) + 0x7FFFFF) >> 23;  // up to a power of two
+    return ceil_to_e8m0(amax / E4M3_MAX);
   }
 
-  DEVICE static u32 round_run(bf16x2 first, bf16x2 second, float factor) {
+  // The code of the smallest power of two that is at least x. Any mantissa bit carries over.
+  DEVICE static int ceil_to_e8m0(float x) { return (__float_as_int(x) + 0x7FFFFF) >> 23; }
+
+  DEVICE static u32 quantize_run(bf16x2 first, bf16x2 second, float factor) {
     const float2 low = bf16x2_to_float2(first);
     const float2 high = bf16x2_to_float2(second);
     return cvt_e4m3x2(low.x * factor, low.y * factor) |
            cvt_e4m3x2(high.x * factor, high.y * factor) << 16;
   }
 
-  DEVICE static u32 place(u32 run) {
+  // Reordering transposes each 32 runs from [4, 8] to [8, 4].
+  DEVICE static u32 run_index(u32 run) {
     return REORDER ? run / 32 * 32 + run % 8 * 4 + run / 8 % 4 : run;
   }
 };

@@ -165,7 +165,7 @@ DEVICE void consume_tile(SharedStorage& smem, const TileInfo& info, int first_it
   const int max_scales[] = {info.max_scales[weight_row], info.max_scales[weight_row + 1]};
 
   // While one warpgroup converts, the other keeps the tensor cores busy. Converting ahead would
-  // need a second set of fragments, since a running wgmma still reads its own.
+  // need a second set of fragments, guarded as in skinny_gemm.cu: a running wgmma reads its own.
   const int end_iteration = first_iteration + num_k_tiles;
   for (int iteration = first_iteration; iteration < end_iteration; iteration++) {
     const int stage = smem.pipeline.stage(iteration);

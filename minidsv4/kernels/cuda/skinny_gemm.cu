@@ -48,7 +48,7 @@ constexpr int SCALES_PER_BOX = K_TILES_PER_BOX * SCALES_PER_K_TILE;
 constexpr int SCALES_PER_ROW = ROW_WIDTH / SCALE_BLOCK;
 constexpr bool HAS_HALF_BOX = SCALES_PER_ROW % SCALES_PER_BOX;  // at a row's end
 
-constexpr int CONSUMER_WARPGROUPS = (BLOCK_N + WGMMA_M - 1) / WGMMA_M;
+constexpr int CONSUMER_WARPGROUPS = cdiv(BLOCK_N, WGMMA_M);
 constexpr int CONSUMER_THREADS = CONSUMER_WARPGROUPS * WARPGROUP_SIZE;
 constexpr int CONSUMER_WARPS = CONSUMER_THREADS / WARP_SIZE;
 constexpr int WEIGHT_PRODUCER_WARP = CONSUMER_WARPS;
@@ -69,7 +69,7 @@ constexpr int X_K_TILE_BYTES = (ROUNDS_X ? 1 : BLOCK_M) * SWIZZLE_BYTES;
 // Those of FP4 are consecutive in memory, so one bulk copy brings each of these two arrays.
 struct __align__(16) Fp4Scales {
   u8 blocks[BLOCK_N][IS_FP4 ? SCALES_PER_ROW : 1];
-  u8 largest[BLOCK_N];
+  u8 max_scales[BLOCK_N];
 };
 
 // An SM sets aside 196 KiB of shared memory for this kernel, or 228 if it needs more. Other kernels
@@ -138,8 +138,9 @@ struct TileScheduler {
     const int num_waves = cdiv(num_tiles, gridDim.x);
     const u32 first = ROUNDS_X ? blockIdx.x * num_waves : blockIdx.x;
     const u32 end = ROUNDS_X ? min(num_tiles, first + num_waves) : num_tiles;
+    const u32 stride = ROUNDS_X ? 1 : gridDim.x;
     PRAGMA_NO_UNROLL
-    for (u32 index = first; index < end; index += ROUNDS_X ? 1 : gridDim.x) {
+    for (u32 index = first; index < end; index += stride) {
       const int m_tile = index / num_n_tiles;
       const RowTile tile = IS_ROUTED ? row_tiles[m_tile] : RowTile{(short)m_tile, (short)m, 0};
       visit(tile, (index - m_tile * num_n_tiles) * BLOCK_N);
@@ -197,7 +198,7 @@ DEVICE void weight_producer(SharedStorage& smem, const TileScheduler& scheduler,
       if (loads_scales && lane == WARP_SIZE - 1) {
         const u8* blocks = scales + first_row * SCALES_PER_ROW;
         cp_async_bulk_evict_first(tile_scales.blocks, blocks, sizeof(tile_scales.blocks), full);
-        cp_async_bulk_evict_first(tile_scales.largest, max_scales + first_row, BLOCK_N, full);
+        cp_async_bulk_evict_first(tile_scales.max_scales, max_scales + first_row, BLOCK_N, full);
       }
     });
   });
@@ -205,6 +206,7 @@ DEVICE void weight_producer(SharedStorage& smem, const TileScheduler& scheduler,
   griddepcontrol_launch_dependents();
 }
 
+// x, as the kernel is given it.
 struct Input {
   const u8* values;
   int stride_bytes;
@@ -397,7 +399,7 @@ DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler, const 
   const int t = threadIdx.x % 4;
   auto tile_row = [&](int j) { return 2 * t + acc_column(acc_index(j, 0)); };
   int iteration = 0;
-  int lone_row = -1;  // of x: the one in shared memory
+  int lone_row_index = -1;  // of the row of x that is in shared memory
   float lone_row_scale = 1;
   scheduler.for_each_tile([&](RowTile tile, int first_n) {
     // All that the epilogue needs is loaded before the main loop, which hides the latency.
@@ -413,19 +415,19 @@ DEVICE void consumer(SharedStorage& smem, const TileScheduler& scheduler, const 
     }
 
     const int x_row = ROUNDS_X ? warp_uniform(x.row(out_rows[0])) : 0;
-    if (ROUNDS_X && x_row != lone_row) {
-      lone_row = x_row;
-      const uint4* values = (const uint4*)(x.values + lone_row * x.stride_bytes);
+    if (ROUNDS_X && x_row != lone_row_index) {
+      lone_row_index = x_row;
+      const uint4* values = (const uint4*)(x.values + x_row * x.stride_bytes);
       griddepcontrol_wait();
-      lone_row_scale = smem.lone_row.round(values);
+      lone_row_scale = smem.lone_row.quantize(values);
     }
 
     smem.pipeline.consumer_wait(iteration);
     const Fp4Scales& fp4_scales = smem.fp4_scales[scale_buffer(iteration)];
     int max_scales[2] = {};
     if constexpr (IS_FP4) {
-      max_scales[0] = fp4_scales.largest[first_weight_row()];
-      max_scales[1] = fp4_scales.largest[first_weight_row() + 1];
+      max_scales[0] = fp4_scales.max_scales[first_weight_row()];
+      max_scales[1] = fp4_scales.max_scales[first_weight_row() + 1];
     }
     const float* staged_scales = smem.x_scales[smem.pipeline.stage(iteration)];
     float x_scales[ROWS_PER_THREAD];

@@ -35,15 +35,18 @@ DEVICE i64 advance_descriptor(i64 descriptor, int num_bytes) { return descriptor
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
+// Makes a group of the wgmmas since the last.
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all groups but the latest PENDING.
 template <int PENDING>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Makes a group of the wgmmas since the last, and waits for all groups but the latest PENDING.
 template <int PENDING = 0>
 DEVICE void wgmma_commit_and_wait() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  wgmma_commit();
   wgmma_wait<PENDING>();
 }
 
